@@ -1,0 +1,23 @@
+"""Policies: pure functions from an observation and a state to a round's plan."""
+
+from joulefl.allocator.base import Policy, Problem
+from joulefl.core.plugins import load_object
+
+#: Each built-in policy's name, and what makes it from a `Problem`.
+POLICIES = {
+    "joule": "joulefl.allocator.joule:Joule",
+    "paper": "joulefl.allocator.paper:make_paper",
+    "equal-rate": "joulefl.allocator.paper_baselines:EqualRate",
+    "fixed-sb": "joulefl.allocator.paper_baselines:FixedSchedule",
+    "random-joint": "joulefl.allocator.paper_baselines:RandomJoint",
+    "fixed": "joulefl.allocator.rivals:Fixed",
+    "oort": "joulefl.allocator.oort:Oort",
+    "fedavg": "joulefl.allocator.rivals:FedAvg",
+}
+
+
+def make_policy(problem: Problem) -> Policy:
+    """Return the policy that the scenario names."""
+    name = problem.scenario.policy.name
+    policy: Policy = load_object(POLICIES.get(name, name))(problem)
+    return policy

@@ -1,0 +1,122 @@
+"""What a policy is given, and what it must do."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from joulefl.core import cost
+from joulefl.core.codecs.base import Codec
+from joulefl.core.cost import Fleet
+from joulefl.core.records import Curvature, Decision, Feedback, Floats, Ints, Observation, State
+from joulefl.core.scenario import Scenario
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """The facts of a run that no policy can change, and the sizes of work that follow from them."""
+
+    scenario: Scenario
+    fleet: Fleet
+    codec: Codec
+    buffers: int
+    """Float32 values that travel beside each gradient."""
+    cycles_per_sample: Floats
+    """Over the fleet."""
+    samples: Ints
+    """Over the fleet: the size of each device's training data."""
+    curvature: Curvature | None = None
+    """Given by a strongly convex task, whose target is `targets.msd_db`."""
+    ceiling: float | None = 1.0
+    """The metric of a perfect model, if the task knows it."""
+    codec_cycles: tuple[Floats, float] | None = None
+    """Measured cycles to encode (over the fleet) and to decode, in the place of the codec's constants."""
+
+    @cached_property
+    def encode_cycles(self) -> Floats:
+        """Over the fleet: a device's cycles in a round apart from its samples."""
+        if self.codec_cycles:
+            return self.codec_cycles[0]
+        return np.full(len(self.fleet), self._charged(self.codec.encode_cycles_per_weight))
+
+    @cached_property
+    def server_cycles_per_gradient(self) -> float:
+        decode = (
+            self.codec_cycles[1] if self.codec_cycles else self._charged(self.codec.decode_cycles_per_weight)
+        )
+        return self.scenario.server.cycles_per_gradient + decode
+
+    @cached_property
+    def idle_power_w(self) -> float:
+        """Of the whole system."""
+        return float(self.fleet.idle_power_w.sum()) + self.scenario.server.idle_power_w
+
+    def _charged(self, cycles_per_weight: float) -> float:
+        return cycles_per_weight * self.codec.weights if self.scenario.codec.charge_cycles else 0.0
+
+    def cycles(self, devices: Ints, batch: Any) -> Any:
+        """Return each device's cycles for a round of local steps on `batch` samples each, and encoding."""
+        samples = batch * self.scenario.task.local_steps
+        return samples * self.cycles_per_sample[devices] + self.encode_cycles[devices]
+
+    def payload_bits(self, bits: Any) -> Any:
+        """Return the size of an upload at `bits` a weight, with its headers and buffers."""
+        return self.codec.payload_bits(bits) + 32 * self.buffers
+
+    def max_rate_bps(self, observation: Observation, devices: Ints, bandwidth_hz: Any) -> Any:
+        """Return each device's rate at full power. The last axis runs over `devices`."""
+        if observation.uplink_bps is not None:
+            return observation.uplink_bps[devices] + 0 * bandwidth_hz
+        noise = self.scenario.channel.noise_w_per_hz
+        power_w = self.fleet.tx_power_max_w[devices]
+        return cost.capacity_bps(power_w, bandwidth_hz, observation.gain[devices], noise)
+
+    def admitted(self, observation: Observation, bandwidth_hz: float | None = None) -> Ints:
+        """(37): the online devices that can send above their least rate, by default on an equal share."""
+        online = np.flatnonzero(observation.online)
+        bandwidth_hz = bandwidth_hz or self.scenario.channel.bandwidth_hz / max(len(online), 1)
+        return online[self.max_rate_bps(observation, online, bandwidth_hz) > self.fleet.rate_min_bps[online]]
+
+    def nobody(self) -> Decision:
+        """Return the plan of an empty round."""
+        ints, floats = np.zeros(0, dtype=np.int64), np.zeros(0)
+        return Decision(ints, floats, ints, floats, floats, floats, floats, self.scenario.server.freq_min_hz)
+
+
+class Policy(ABC):
+    """Plans rounds. Its methods are pure: they change no argument, and remember only what is in the state.
+
+    A policy that needs chance draws it from `joulefl.core.rng.generator`, keyed by the seed and the round.
+    """
+
+    #: The entries of the state that are virtual queues, for the log and the metrics.
+    queues: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    def start(self) -> State:
+        """Return the state before round 1."""
+        return {}
+
+    @abstractmethod
+    def decide(self, observation: Observation, state: State) -> Decision:
+        """Return the round's plan."""
+
+    def update(self, observation: Observation, decision: Decision, feedback: Feedback, state: State) -> State:
+        """Return the state after the round. It is called for empty rounds too."""
+        return state
+
+    def link_cost(self, observation: Observation, gain: Floats, state: State) -> Floats:
+        """Return what this policy would pay for each link at `gain` ([..., device]), for the RIS search.
+
+        The cost falls as the gain rises. By default it is the time of a one-bit upload at full power on an
+        equal share of the band, up to the latency limit, past which a device is better left out.
+        """
+        channel, fleet = self.problem.scenario.channel, self.problem.fleet
+        share_hz = channel.bandwidth_hz / len(fleet)
+        rate_bps = cost.capacity_bps(fleet.tx_power_max_w, share_hz, gain, channel.noise_w_per_hz)
+        payload_bits = self.problem.payload_bits(self.problem.codec.nearest_width(1.0))
+        return payload_bits / (rate_bps + payload_bits / observation.targets.latency_s) * observation.online

@@ -1,0 +1,3 @@
+from joulefl.cli import main
+
+main()

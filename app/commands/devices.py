@@ -1,0 +1,5 @@
+"""The commands doctor and calibrate."""
+
+import typer
+
+app = typer.Typer()

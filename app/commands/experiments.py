@@ -1,0 +1,5 @@
+"""The commands compare, sweep and report."""
+
+import typer
+
+app = typer.Typer()

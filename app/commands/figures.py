@@ -1,0 +1,5 @@
+"""The commands reproduce."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""The commands run and init."""
+
+import typer
+
+app = typer.Typer()

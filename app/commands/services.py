@@ -1,0 +1,5 @@
+"""The commands provision, emulator, server and client."""
+
+import typer
+
+app = typer.Typer()

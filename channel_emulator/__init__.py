@@ -1,0 +1,1 @@
+"""Radio channels, and the ledger of time and energy."""

@@ -1,0 +1,1 @@
+"""A device: it computes a gradient, quantizes it and replies."""

@@ -1,0 +1,1 @@
+"""What every part shares: the scenario, the records that cross boundaries, the cost model, the codecs."""

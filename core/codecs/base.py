@@ -1,0 +1,42 @@
+"""What every codec offers."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from joulefl.core.records import Vector
+from joulefl.core.settings.codec import CodecSettings
+
+
+class Codec(ABC):
+    """Turns vectors of one known length into bytes and back, without bias.
+
+    Both ends know the length, the bits and the seed, so a payload holds none of them.
+    """
+
+    #: Processor cycles for each weight, which `codec.charge_cycles` charges.
+    encode_cycles_per_weight: ClassVar[float] = 0.0
+    decode_cycles_per_weight: ClassVar[float] = 0.0
+    #: The bits a weight that policies choose among, ascending.
+    widths: ClassVar[tuple[float, ...]] = (1.0, 2.0, 4.0, 8.0)
+
+    def __init__(self, settings: CodecSettings, sizes: tuple[int, ...]) -> None:
+        """`sizes` are the lengths of the tensors that make up a vector."""
+        self.settings = settings
+        self.sizes = sizes
+        self.weights = sum(sizes)
+
+    def nearest_width(self, bits: float) -> float:
+        """Return the bits a weight that this codec uses when asked for `bits`."""
+        return min(self.widths, key=lambda width: abs(width - bits))
+
+    @abstractmethod
+    def payload_bits(self, bits: Any) -> Any:
+        """Return the most bits of a payload, headers included, for a number or an array of widths."""
+
+    @abstractmethod
+    def encode(self, vector: Vector, bits: float, seed: int) -> bytes:
+        """Return the payload of a finite vector."""
+
+    @abstractmethod
+    def decode(self, payload: bytes, bits: float, seed: int) -> Vector:
+        """Return the estimate, or raise `PayloadError`. It allocates in proportion to the weights alone."""

@@ -1,0 +1,106 @@
+"""The cost model, (18) to (25) of the journal paper. Policies predict with it and the ledger charges with it.
+
+Every function takes numbers or arrays, and broadcasts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from joulefl.core.records import Floats, Ints
+from joulefl.core.settings.devices import Devices
+
+LN2 = float(np.log(2))
+
+
+def cpu_power_w(kappa: Any, freq_hz: Any) -> Any:
+    """(22) and (24)."""
+    return kappa * freq_hz * freq_hz * freq_hz
+
+
+def cpu_energy_j(kappa: Any, cycles: Any, freq_hz: Any) -> Any:
+    """`cpu_power_w` for the ``cycles / freq_hz`` seconds of (18) or (20)."""
+    return kappa * cycles * freq_hz * freq_hz
+
+
+def capacity_bps(power_w: Any, bandwidth_hz: Any, gain: Any, noise_w_per_hz: float) -> Any:
+    """Shannon's rate."""
+    return bandwidth_hz / LN2 * np.log1p(power_w * gain / (noise_w_per_hz * bandwidth_hz))
+
+
+def tx_power_w(rate_bps: Any, bandwidth_hz: Any, gain: Any, noise_w_per_hz: float) -> Any:
+    """(23): the power at which `capacity_bps` is `rate_bps`."""
+    return bandwidth_hz * noise_w_per_hz / gain * np.expm1(rate_bps * LN2 / bandwidth_hz)
+
+
+def device_time_s(cycles: Any, freq_hz: Any, payload_bits: Any, rate_bps: Any) -> Any:
+    """(18) plus (19): computing, then uploading."""
+    return cycles / freq_hz + payload_bits / rate_bps
+
+
+def round_latency_s(device_s: Floats, server_cycles: float, server_freq_hz: float) -> float:
+    """(21): the slowest device, then the server."""
+    return float(device_s.max()) + server_cycles / server_freq_hz
+
+
+@dataclass(frozen=True, eq=False)
+class Fleet:
+    """The devices' parameters, as arrays over the fleet. See `Devices` for their meaning."""
+
+    names: tuple[str, ...]
+    kappa: Floats
+    freq_min_hz: Floats
+    freq_max_hz: Floats
+    freq_steps_hz: tuple[tuple[float, ...], ...]
+    idle_power_w: Floats
+    tx_power_max_w: Floats
+    rx_power_w: Floats
+    rate_min_bps: Floats
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def clock_hz(self, devices: Ints, wanted_hz: Floats) -> Floats:
+        """Return the slowest clock of each device that is at least `wanted_hz`, or else its fastest.
+
+        The last axis of `wanted_hz` runs over `devices`.
+        """
+        freq_hz = np.minimum(np.maximum(wanted_hz, self.freq_min_hz[devices]), self.freq_max_hz[devices])
+        for steps_hz, members in self._step_groups:
+            stepped = members[devices]
+            above = np.searchsorted(steps_hz, freq_hz[..., stepped] * (1 - 1e-9))
+            freq_hz[..., stepped] = steps_hz[above]
+        return freq_hz
+
+    @cached_property
+    def _step_groups(self) -> list[tuple[Floats, Any]]:
+        kinds = set(self.freq_steps_hz) - {()}
+        return [(np.sort(kind), np.array([steps == kind for steps in self.freq_steps_hz])) for kind in kinds]
+
+
+def per_device(values: Sequence[float], count: int) -> Floats:
+    """Repeat a `PerDevice` setting until it covers the fleet."""
+    return np.resize(np.asarray(values, dtype=float), count)
+
+
+@lru_cache(maxsize=8)
+def make_fleet(devices: Devices) -> Fleet:
+    """Return the fleet that the settings describe. Clock steps, where given, set a device's range."""
+    count = devices.count
+    kinds = devices.freq_steps_hz or ((),)
+    steps = tuple(kinds[i % len(kinds)] for i in range(count))
+    lows, highs = per_device(devices.freq_min_hz, count), per_device(devices.freq_max_hz, count)
+    return Fleet(
+        names=devices.all_names,
+        kappa=per_device(devices.kappa, count),
+        freq_min_hz=np.array([min(own, default=low) for own, low in zip(steps, lows, strict=True)]),
+        freq_max_hz=np.array([max(own, default=high) for own, high in zip(steps, highs, strict=True)]),
+        freq_steps_hz=steps,
+        idle_power_w=per_device(devices.idle_power_w, count),
+        tx_power_max_w=per_device(devices.tx_power_max_w, count),
+        rx_power_w=per_device(devices.rx_power_w, count),
+        rate_min_bps=per_device(devices.rate_min_bps, count),
+    )

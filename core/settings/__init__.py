@@ -1,0 +1,1 @@
+"""The sections of a scenario, one module for each subject."""

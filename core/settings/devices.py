@@ -1,0 +1,78 @@
+"""The processors: the devices and the edge server."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from joulefl.core.settings.base import Cycles, Frequency, Kappa, NonNegative, PerDevice, Positive, Section
+
+MAX_DEVICES = 10_000
+DeviceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")]
+
+
+class Devices(Section):
+    """The devices. A list gives each its own value, and is repeated if it is shorter than the fleet."""
+
+    count: Annotated[int, Field(ge=1, le=MAX_DEVICES)] = 9
+    """How many devices there are."""
+    names: tuple[DeviceName, ...] = ()
+    """Their names, which set the count. When unset: device-1, device-2 and so on."""
+    kappa: PerDevice[Kappa] = (1e-27,)
+    """Switched capacitance: a processor at f Hz draws kappa·f³ watts above idle."""
+    freq_min_hz: PerDevice[Frequency] = (0.1e9,)
+    """The lowest clock."""
+    freq_max_hz: PerDevice[Frequency] = (2.5e9,)
+    """The highest clock."""
+    freq_steps_hz: tuple[tuple[Frequency, ...], ...] = ()
+    """For each device, the only clocks that it can run at. An empty list means any clock in its range."""
+    idle_power_w: PerDevice[NonNegative] = (0.0,)
+    """Power drawn all the time, chosen or not."""
+    tx_power_max_w: PerDevice[Positive] = (0.015,)
+    """The most transmit power."""
+    rx_power_w: PerDevice[NonNegative] = (0.0,)
+    """Power drawn while the model comes down, if codec.charge_downlink is on."""
+    rate_min_bps: PerDevice[Positive] = (1e3,)
+    """A device whose channel cannot carry this rate is not admitted to the round."""
+    cycles_per_sample: PerDevice[Cycles] | None = None
+    """Processor cycles for one sample's gradient. When unset, the task supplies or counts them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_names(cls, values: object) -> object:
+        if isinstance(values, dict) and isinstance(values.get("names"), list | tuple) and values["names"]:
+            return {"count": len(values["names"])} | values
+        return values
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.names and (len(self.names) != self.count or len(set(self.names)) != self.count):
+            raise ValueError(f"names must hold {self.count} different names, as count says")
+        lows, highs = self.freq_min_hz, self.freq_max_hz
+        if any(lows[i % len(lows)] > highs[i % len(highs)] for i in range(self.count)):
+            raise ValueError("freq_min_hz is above freq_max_hz")
+        return self
+
+    @property
+    def all_names(self) -> tuple[str, ...]:
+        """Every device's name. A name's position is the device's index in every array."""
+        return self.names or tuple(f"device-{i + 1}" for i in range(self.count))
+
+
+class Server(Section):
+    """The edge server's processor."""
+
+    cycles_per_gradient: Cycles = 1e6
+    """Cycles to fold one gradient into the model."""
+    kappa: Kappa = 1e-27
+    """Switched capacitance."""
+    freq_min_hz: Frequency = 0.1e9
+    """The lowest clock."""
+    freq_max_hz: Frequency = 3.3e9
+    """The highest clock."""
+    idle_power_w: NonNegative = 0.0
+    """Power drawn all the time."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self.require_ordered("freq_min_hz", "freq_max_hz")
+        return self

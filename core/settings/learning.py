@@ -1,0 +1,48 @@
+"""How the server steps and scores the model. Every policy gets the same."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from joulefl.core.settings.base import Count, Folded, Fraction, NonNegative, Positive, Section
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Optimizer(Section):
+    """The server's optimizer."""
+
+    name: Annotated[Literal["adam", "sgd", "momentum", "adagrad"], Folded] = "adam"
+    """Which of torch's optimizers to use."""
+    learning_rate: Positive = 0.003
+    """The step size."""
+    momentum: Decay = 0.6
+    """Adam's first decay factor, or the momentum of SGD."""
+    second_moment: Decay = 0.99
+    """Adam's second decay factor."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 8
+    """The step size grows linearly over this many steps."""
+    decay_steps: NonNegative = 0.0
+    """The step size is divided by sqrt(1 + step / decay_steps). 0 keeps it constant."""
+    fan_in_power: Fraction = 0.5
+    """A layer with n inputs to each unit steps (1000 / n) to this power times as far. 0 treats all alike."""
+    average: Decay = 0.9
+    """The model that is scored is a running average of the weights with this decay. 0 turns it off."""
+    combine: Annotated[Literal["mean", "sum"], Folded] = "mean"
+    """Step along the weighted mean of the gradients, or along their sum as in the papers' (2)."""
+
+
+class Evaluation(Section):
+    """How progress is measured. Policies see the estimate; only the stopping rule sees the test metric."""
+
+    source: Annotated[Literal["server", "clients", "training"], Folded] = "server"
+    """Who estimates the metric: the server on validation data; the chosen devices on a fresh batch; or,
+    for free, the devices on their training batch before the step."""
+    every_rounds: Annotated[int, Field(ge=0)] = 4
+    """Rounds between evaluations. 0 scores the final model alone."""
+    validation_samples: Count = 256
+    """Samples in each estimate by the server or the clients."""
+    test_samples: Count = 2000
+    """The most test samples to score, drawn once and the same for every seed."""
+    stop_early: bool = True
+    """Score a built-in classifier on only as many test samples as show that it misses the target."""

@@ -1,0 +1,1 @@
+"""Experiments on one machine: the in-process runtime, comparisons, figures and reports."""

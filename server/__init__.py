@@ -1,0 +1,1 @@
+"""The Flower strategy, the round loop and the run folder."""

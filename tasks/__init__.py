@@ -1,0 +1,15 @@
+"""What is learned: LMS, the papers' CNN, or a user's own model."""
+
+from joulefl.core.scenario import Scenario
+from joulefl.tasks.base import Trainer
+
+
+def make_trainer(scenario: Scenario) -> Trainer:
+    """Return the scenario's task. Only a torch task imports torch."""
+    if scenario.task.factory is None and scenario.task.dataset == "lms":
+        from joulefl.tasks.lms import LmsTrainer
+
+        return LmsTrainer(scenario)
+    from joulefl.tasks.torch_trainer import make_torch_trainer
+
+    return make_torch_trainer(scenario)
