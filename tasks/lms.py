@@ -1,0 +1,114 @@
+"""Federated least mean squares, the task of the journal paper's section V-A. It needs numpy alone."""
+
+import math
+from bisect import bisect_right
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from joulefl.core.records import Curvature, Floats, Layout, Score, Vector
+from joulefl.core.rng import generator, key
+from joulefl.core.scenario import Scenario
+from joulefl.tasks.base import Trainer, Update
+
+#: The most entries in the devices' Hessians together. A larger task has no `curvature`.
+MAX_CURVATURE_ENTRIES = 20_000_000
+#: The data is a stream with no end. Policies that weigh devices by their data see this size for each.
+_STREAM_SAMPLES = 1_000_000
+_NO_BUFFERS = np.zeros(0, np.float32)
+
+
+class LmsTrainer(Trainer):
+    """Estimate, and track, the vector w° from samples y = x·w° + v that each device draws afresh.
+
+    The loss of a sample is (y − x·w)²/2, so its gradient is −x(y − x·w). With x ~ N(0, σx²·I) and
+    v ~ N(0, σv²), a device's Hessian is σx²·I, and the covariance of its gradient at w° is σv²σx²·I: the
+    H and R of the paper's (13) and (15). The metric, wherever it is taken, is the true ‖w − w°‖² in dB.
+    """
+
+    metric_name = "msd_db"
+    cycles_per_sample = 5e6
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._task, self._seed = scenario.task, scenario.run.seed
+        lms = self._task.lms
+        self.layout = Layout({"weights": (lms.weights,)})
+        self.noise_variances: Floats = generator(self._seed, "lms noise").uniform(
+            0, lms.noise_variance_max, scenario.devices.count
+        )
+        shifts = sorted((c.round, c.optimum_shift) for c in scenario.changes if c.optimum_shift)
+        self._shift_rounds = [round_number for round_number, _ in shifts]
+        self._optima = [self._direction(0) * lms.optimum_norm]
+        for index, (_, distance) in enumerate(shifts, 1):
+            self._optima.append(self._optima[-1] + self._direction(index) * distance)
+        # Re-keying one generator for each draw takes a fraction of the time of making a new one.
+        self._random = generator(self._seed, "lms samples")
+        self._random_state: Any = self._random.bit_generator.state
+
+    @cached_property
+    def curvature(self) -> Curvature | None:  # type: ignore[override]
+        lms, count = self._task.lms, len(self.noise_variances)
+        if count * lms.weights**2 > MAX_CURVATURE_ENTRIES:
+            return None
+        hessians = np.tile(lms.input_variance * np.eye(lms.weights), (count, 1, 1))
+        return Curvature(hessians, hessians * self.noise_variances[:, None, None])
+
+    def optimum(self, round_number: int) -> Floats:
+        """Return w° in a round."""
+        return self._optima[bisect_right(self._shift_rounds, round_number)]
+
+    def samples(self, device: int) -> int:
+        return _STREAM_SAMPLES
+
+    def train(self, values: Vector, device: int, round_number: int, batch: int, model_steps: int) -> Update:
+        self._random_state["state"]["state"] = key(self._seed, "batch", device, round_number)
+        self._random.bit_generator.state = self._random_state
+        deviation = values - self.optimum(round_number)
+        metric = _decibels(deviation)
+        gradient, loss_rms = self._gradient(deviation, device, batch)
+        if self._task.local_steps > 1:
+            for _ in range(1, self._task.local_steps):
+                moved = deviation - self._task.local_learning_rate * gradient
+                gradient += self._gradient(moved, device, batch)[0]
+            gradient /= self._task.local_steps
+        return Update(gradient.astype(np.float32), _NO_BUFFERS, loss_rms, metric)
+
+    def score_on_device(
+        self, values: Vector, device: int, round_number: int, samples: int, test: bool
+    ) -> Score:
+        return self.test(values, round_number, None)
+
+    def initial_values(self) -> Vector:
+        return np.zeros(self.layout.weights, np.float32)
+
+    def validate(self, values: Vector, round_number: int) -> None:
+        return None
+
+    def test(self, values: Vector, round_number: int, target: float | None) -> Score:
+        return Score(_decibels(values - self.optimum(round_number)), 1)
+
+    def export(self, values: Vector, model_steps: int) -> dict[str, NDArray[Any]]:
+        return {"weights": values}
+
+    def _direction(self, index: int) -> Floats:
+        direction = generator(self._seed, "lms optimum", index).standard_normal(self.layout.weights)
+        return direction / math.sqrt(direction.dot(direction))
+
+    def _gradient(self, deviation: Floats, device: int, batch: int) -> tuple[Floats, float]:
+        """Draw a batch. Return its mean gradient at w° + `deviation`, and its losses' root mean square."""
+        input_std = math.sqrt(self._task.lms.input_variance)
+        noise_std = math.sqrt(self.noise_variances[device])
+        if batch == 1:  # The papers' case, in scalars.
+            draws = self._random.standard_normal(len(deviation) + 1)
+            error = input_std * float(draws[1:].dot(deviation)) - noise_std * float(draws[0])
+            return draws[1:] * (input_std * error), error * error / 2
+        draws = self._random.standard_normal((batch, len(deviation) + 1))
+        errors = input_std * draws[:, 1:].dot(deviation) - noise_std * draws[:, 0]
+        squares = errors * errors
+        return errors.dot(draws[:, 1:]) * (input_std / batch), math.sqrt(squares.dot(squares) / batch) / 2
+
+
+def _decibels(deviation: Floats) -> float:
+    return 10 * math.log10(deviation.dot(deviation) + 1e-30)
