@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+from joulefl.core.errors import PayloadError
 from joulefl.core.records import Vector
 from joulefl.core.settings.codec import CodecSettings
 
@@ -40,3 +41,9 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, payload: bytes, bits: float, seed: int) -> Vector:
         """Return the estimate, or raise `PayloadError`. It allocates in proportion to the weights alone."""
+
+    @staticmethod
+    def require_length(payload: bytes, length: int) -> None:
+        """Raise `PayloadError` unless the payload has exactly `length` bytes."""
+        if len(payload) != length:
+            raise PayloadError(f"the payload has {len(payload):,} bytes, not {length:,}")
