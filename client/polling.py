@@ -1,0 +1,48 @@
+"""Read slow instruments in the background, so that a round never waits for one."""
+
+import logging
+import subprocess
+import threading
+from collections.abc import Callable, Sequence
+
+log = logging.getLogger(__name__)
+
+COMMAND_TIMEOUT_S = 10.0
+
+
+def output_of(command: Sequence[str]) -> str:
+    """Return what a command prints, or raise OSError with the cause. No shell is involved."""
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=COMMAND_TIMEOUT_S,
+        )
+    except subprocess.TimeoutExpired:
+        raise OSError(f"{command[0]} did not end within {COMMAND_TIMEOUT_S:g} s") from None
+    if done.returncode:
+        said = (done.stderr or done.stdout).strip()[-200:]
+        raise OSError(f"{command[0]} ended with status {done.returncode}: {said}")
+    return done.stdout
+
+
+class Poller:
+    """Calls `poll` every `period_s` in a thread of its own. Its first failure is logged; it keeps trying."""
+
+    def __init__(self, subject: str, poll: Callable[[], None], period_s: float) -> None:
+        self._closed = threading.Event()
+        threading.Thread(target=self._run, args=(subject, poll, period_s), name=subject, daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _run(self, subject: str, poll: Callable[[], None], period_s: float) -> None:
+        level = logging.WARNING
+        while not self._closed.wait(period_s):
+            try:
+                poll()
+            except (OSError, ValueError) as error:
+                log.log(level, "Cannot read %s: %s", subject, error)
+                level = logging.DEBUG
