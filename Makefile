@@ -1,0 +1,54 @@
+# Needs Python 3.11 or later. docs/developing.md describes the targets.
+
+PYTHON ?= python3
+VENV ?= .venv
+# Where torch comes from. Empty means pip's default index, whose Linux build brings 5 GB of CUDA.
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+# Arguments for `joulefl run` or for pytest, as in: make run ARGS="headline --seed 3"
+ARGS ?=
+
+REQUIREMENTS := $(wildcard deploy/requirements/*.txt) pyproject.toml
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+
+.PHONY: run test test-slow lint client
+
+run: $(VENV)/.has-joulefl
+	$(BIN)/joulefl run $(ARGS)
+
+test: $(VENV)/.has-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" -n auto --maxprocesses 4 $(ARGS)
+
+test-slow: $(VENV)/.has-dev
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	.ci/as-installed "$(abspath $(BIN))/mypy" joulefl
+	.ci/as-installed "$(abspath $(BIN))/lint-imports" --no-cache
+
+# For a device: no plotting or server libraries.
+client: $(VENV)/.has-torch
+	$(INSTALL) -r deploy/requirements/torch.txt -r deploy/requirements/client.txt
+	$(INSTALL) --no-deps .
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("joulefl needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-torch: | $(BIN)/pip
+ifneq ($(TORCH_INDEX),)
+	@echo "Installing the CPU build of torch from $(TORCH_INDEX)"
+	@$(INSTALL) --retries 1 --timeout 10 --index-url $(TORCH_INDEX) -r deploy/requirements/torch.txt || \
+	echo "No torch from $(TORCH_INDEX). Taking it from the default index, whose Linux build brings 5 GB of CUDA."
+endif
+	@touch $@
+
+$(VENV)/.has-joulefl: $(VENV)/.has-torch $(REQUIREMENTS)
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.has-dev: $(VENV)/.has-torch $(REQUIREMENTS)
+	$(INSTALL) --editable ".[dev]"
+	@touch $@ $(VENV)/.has-joulefl
