@@ -18,10 +18,10 @@ INA_CHIPS = ("ina219", "ina226", "ina260")
 FIXES = {
     "pmic": "It needs a Raspberry Pi 5, vcgencmd, and a user in the group video",
     **{
-        chip: f"Enable I2C and bind the driver: echo {chip} 0x40 | sudo tee /sys/bus/i2c/devices/i2c-1/new_device"
+        chip: f"Enable I2C, then: echo {chip} 0x40 | sudo tee /sys/bus/i2c/devices/i2c-1/new_device"
         for chip in INA_CHIPS
     },
-    "rapl": "It needs an Intel or AMD processor, and deploy/pi/60-joulefl.rules to read it without root",
+    "rapl": "It needs an Intel or AMD processor, and deploy/pi/joulefl.tmpfiles.conf unless you are root",
 }
 _COMMAND = "command:"
 _WATTS = {"": 1.0, "w": 1.0, "watt": 1.0, "watts": 1.0, "mw": 1e-3, "kw": 1e3}

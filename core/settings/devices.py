@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from joulefl.core.settings.base import Cycles, Frequency, Kappa, NonNegative, PerDevice, Positive, Section
+from joulefl.core.settings.profile import with_profiles
 
 MAX_DEVICES = 10_000
 DeviceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")]
@@ -17,6 +18,9 @@ class Devices(Section):
     """How many devices there are."""
     names: tuple[DeviceName, ...] = ()
     """Their names, which set the count. When unset: device-1, device-2 and so on."""
+    profile: Annotated[PerDevice[str] | None, Field(exclude=True)] = None
+    """pi-3b-plus, pi-4b, pi-5 (all uncalibrated), or a file from joulefl calibrate. It supplies the settings
+    below that you leave unset."""
     kappa: PerDevice[Kappa] = (1e-27,)
     """Switched capacitance: a processor at f Hz draws kappa·f³ watts above idle."""
     freq_min_hz: PerDevice[Frequency] = (0.1e9,)
@@ -35,6 +39,17 @@ class Devices(Section):
     """A device whose channel cannot carry this rate is not admitted to the round."""
     cycles_per_sample: PerDevice[Cycles] | None = None
     """Processor cycles for one sample's gradient. When unset, the task supplies or counts them."""
+    cycles_per_step: PerDevice[NonNegative] = (0.0,)
+    """Processor cycles that each local step takes whatever its batch."""
+    encode_cycles_per_weight: PerDevice[NonNegative] | None = None
+    """Processor cycles to encode one weight, if codec.charge_cycles is on. When unset, the codec's own."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_profiles(cls, values: object) -> object:
+        if not isinstance(values, dict) or values.get("profile") is None:
+            return values
+        return with_profiles(values, {name: field.default for name, field in cls.model_fields.items()})
 
     @model_validator(mode="before")
     @classmethod
