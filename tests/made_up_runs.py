@@ -1,0 +1,74 @@
+"""Run folders written by hand, with numbers that are easy to add up."""
+
+import json
+
+from joulefl.core.loader import load_scenario
+
+
+def device(name, **changes):
+    """A device that spends 3 mJ, 2 of them in its processor."""
+    return {
+        "name": name,
+        "bits": 2.0,
+        "batch": 4,
+        "freq_hz": 1e9,
+        "payload_bits": 8000,
+        "compute_energy_j": 0.002,
+        "energy_j": 0.003,
+    } | changes
+
+
+def line(number, devices, **changes):
+    """A round of 40 ms, in which the server spends 1 mJ and idling 5 mJ."""
+    return {
+        "round": number,
+        "time_s": 0.04 * number,
+        "latency_s": 0.04,
+        "latency_limit_s": 0.05,
+        "target": 0.9,
+        "energy_j": 0.006 + sum(each["energy_j"] for each in devices),
+        "idle_energy_j": 0.005,
+        "validation_energy_j": 0.01,
+        "accuracy": number / (number + 5) if number % 4 == 0 else None,
+        "online": 9,
+        "queues": {"latency": number % 7},
+        "server": {"energy_j": 0.001},
+        "devices": devices,
+    } | changes
+
+
+def summary(**changes):
+    """The summary of a run that reached its target in time."""
+    return {
+        "format": 1,
+        "policy": "joule",
+        "seed": 0,
+        "rounds": 50,
+        "time_s": 2.0,
+        "reached": True,
+        "time_to_target_s": 1.5,
+        "energy_to_target_j": 2.5,
+        "in_time": True,
+        "limit": None,
+        "energy_j": 4.0,
+        "validation_energy_j": 0.5,
+        "mean_latency_s": 0.04,
+        "p95_latency_s": 0.04,
+        "test_accuracy": 0.91,
+        "uplink_bytes": 1000,
+        "downlink_bytes": 1000,
+        "failures": 0,
+        "energy_source": "modelled",
+        "measured_energy_j": None,
+    } | changes
+
+
+def write_run(folder, lines, result=None, overrides=None):
+    """Write a run folder. Without a `result`, the run is unfinished."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "scenario.toml").write_text(load_scenario("mnist", overrides).to_toml(), encoding="utf-8")
+    with (folder / "rounds.jsonl").open("w") as log:
+        log.writelines(json.dumps(each) + "\n" for each in lines)
+    if result:
+        (folder / "summary.json").write_text(json.dumps(result))
+    return folder
