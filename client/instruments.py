@@ -28,7 +28,7 @@ class Instruments:
         self.meter = meter
         self.root = root
         self._reported: Metered | None = None
-        self._status: dict[str, float] = {}
+        self.status: dict[str, float] = {}
         self._warned = 0
         self._signal: tuple[float, float | None] = (-STATUS_PERIOD_S, None)
 
@@ -49,7 +49,7 @@ class Instruments:
             self.clock.set(freq_hz)
         before = self.meter.read() if self.meter else Metered()
         yield readings
-        readings |= self._status
+        readings |= self.status
         if self.clock and (got_hz := self.clock.current_hz()):
             readings["freq_hz"] = min(got_hz, readings.get("freq_hz", got_hz))
         if self.meter:
@@ -74,7 +74,7 @@ class Instruments:
             if mask:
                 status["freq_hz"] = board.real_clock_hz()
         finally:
-            self._status = status
+            self.status = status
         if mask & ~self._warned:
             self._warned |= mask
             log.warning("The board is slowed down: %s.", board.throttling_causes(mask))

@@ -40,9 +40,10 @@ class Poller:
 
     def _run(self, subject: str, poll: Callable[[], None], period_s: float) -> None:
         level = logging.WARNING
-        while not self._closed.wait(period_s):
+        while not self._closed.is_set():
             try:
                 poll()
             except (OSError, ValueError) as error:
                 log.log(level, "Cannot read %s: %s", subject, error)
                 level = logging.DEBUG
+            self._closed.wait(period_s)
