@@ -1,7 +1,20 @@
 """The server side's only imports of Flower's private or deprecated parts."""
 
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import grpc
+from flwr.app import Message, RecordDict
+from flwr.common import serde
 from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.proto import message_pb2, transport_pb2
+from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
+
+#: Asks a client to show that it is alive. Any answer will do.
+PING: bytes = transport_pb2.ServerMessage(get_properties_ins={}).SerializeToString()
+#: Tells a client that the run is over.
+FAREWELL: bytes = transport_pb2.ServerMessage(reconnect_ins={}).SerializeToString()
 
 
 def claim_identity() -> None:
@@ -11,3 +24,45 @@ def claim_identity() -> None:
             getattr(TaskIdentity, name)
         except RuntimeError:
             setattr(TaskIdentity, name, value)
+
+
+class ExchangeGrid(Grid):
+    """A `Grid` with only what a strategy needs: subclasses give `get_node_ids` and `send_and_receive`."""
+
+    def _unused(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("this grid offers only get_node_ids and send_and_receive")
+
+    set_run = create_message = push_messages = pull_messages = _unused
+    run = property(_unused)
+
+
+def stream_handler(
+    join: Callable[[Iterator[bytes], grpc.ServicerContext], Iterator[bytes]],
+) -> grpc.GenericRpcHandler:
+    """Serve Flower's bidirectional stream with `join`. Flower's own servicer cannot tell who is calling."""
+    service = transport_pb2.DESCRIPTOR.services_by_name["FlowerService"].full_name
+    return grpc.method_handlers_generic_handler(
+        service, {"Join": grpc.stream_stream_rpc_method_handler(join)}
+    )
+
+
+def pack_instruction(instruction: Message) -> bytes:
+    """Return a frame of the stream, which predates `Message`: it travels as the one tensor of a `FitIns`."""
+    frame = transport_pb2.ServerMessage()
+    frame.fit_ins.parameters.tensors.append(serde.message_to_proto(instruction).SerializeToString())
+    return frame.SerializeToString()
+
+
+def unpack_reply(frame: bytes, instruction: Message) -> Message:
+    """Return the reply in a client's frame, with empty content if the frame makes no sense.
+
+    Its metadata comes from `instruction`, so no client can answer for another.
+    """
+    try:
+        (tensor,) = transport_pb2.ClientMessage.FromString(frame).fit_res.parameters.tensors
+        reply = message_pb2.Message.FromString(tensor)
+        if reply.HasField("error"):
+            return Message(serde.error_from_proto(reply.error), reply_to=instruction)
+        return Message(serde.recorddict_from_proto(reply.content), reply_to=instruction)
+    except Exception:  # Flower's deserializers do not say what they raise.
+        return Message(RecordDict(), reply_to=instruction)

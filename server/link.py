@@ -1,0 +1,66 @@
+"""One device's open stream."""
+
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from queue import SimpleQueue
+
+import grpc
+
+#: A frame to send, and the future of its answer. The answer is None if the stream ends first.
+_Exchange = tuple[bytes, "Future[bytes | None]"]
+
+
+class Link:
+    """Carries frames to a device one at a time, and each one's answer back. Any thread may use it."""
+
+    def __init__(self, node_id: int, name: str, proof: str, context: grpc.ServicerContext) -> None:
+        self.node_id, self.name, self.proof = node_id, name, proof
+        self.round_trip_s: float | None = None
+        """From sending the last answered frame until its answer had arrived."""
+        self.ended = threading.Event()
+        self._context = context
+        self._outbox: SimpleQueue[_Exchange | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._waiting: set[Future[bytes | None]] = set()
+        if not context.add_callback(self._end):
+            self._end()
+
+    def ask(self, frame: bytes) -> "Future[bytes | None]":
+        """Queue a frame. The future gets its answer, or None if the stream ends first."""
+        answer: Future[bytes | None] = Future()
+        with self._lock:
+            if self.ended.is_set():
+                answer.set_result(None)
+            else:
+                self._waiting.add(answer)
+                self._outbox.put((frame, answer))
+        return answer
+
+    def drop(self) -> None:
+        """Break the stream, so that no late answer can come. The device will dial again."""
+        self._end()
+        self._context.cancel()
+
+    def serve(self, answers: Iterator[bytes]) -> Iterator[bytes]:
+        """Yield the frames to send, for as long as the stream lasts. gRPC runs this in the call's thread."""
+        while exchange := self._outbox.get():
+            frame, future = exchange
+            started_s = time.perf_counter()
+            yield frame
+            answer = next(answers, None)
+            with self._lock:
+                if answer is None or future not in self._waiting:
+                    break
+                self.round_trip_s = time.perf_counter() - started_s
+                self._waiting.remove(future)
+                future.set_result(answer)
+            del exchange, frame, future, answer  # An idle link holds no copy of the model.
+
+    def _end(self) -> None:
+        with self._lock:
+            self.ended.set()
+            self._outbox.put(None)
+            while self._waiting:
+                self._waiting.pop().set_result(None)
