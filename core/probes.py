@@ -1,0 +1,28 @@
+"""The messages with which a server on a real network times a device's link and processor."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from joulefl.core.messages import Fields, Readings
+
+#: The action of a probe's Flower message type, ``query.probe``.
+PROBE = "probe"
+MAX_PROBE_BYTES = 2**17
+
+
+class ProbeRequest(Fields):
+    """Server to device: answer with this many bytes, after a trial gradient that is thrown away."""
+
+    padding: bytes = b""
+    reply_bytes: Annotated[int, Field(ge=0, le=MAX_PROBE_BYTES)] = 0
+    batch: Annotated[int, Field(ge=0, le=65_536)] = 0
+    """0 asks for no trial."""
+    freq_hz: Annotated[float, Field(gt=0)]
+
+
+class ProbeReply(Fields):
+    """The reply to `ProbeRequest`. Its readings are those of a round on a real network."""
+
+    padding: bytes
+    readings: Readings
