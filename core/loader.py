@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +33,17 @@ def load_scenario(
 ) -> Scenario:
     """Return the scenario of a TOML file or a preset, with `overrides` ({dotted key: value}) and `seed`."""
     if isinstance(source, Scenario):
-        settings, source = _dotted(source.model_dump(exclude_none=True)), "scenario"
+        settings, source = flatten(source.model_dump(exclude_none=True)), "scenario"
     else:
-        settings = _read(source, Path.cwd(), ())
-    settings |= _dotted(overrides or {})
+        settings = read_settings(source)
+    settings |= flatten(overrides or {})
     if seed is not None:
         settings["run.seed"] = seed
     try:
         policy = PolicySettings(name=settings.get("policy.name", "joule")).name
     except ValidationError:
         policy = ""  # Reported below, with everything else.
-    settings = _dotted(POLICY_DEFAULTS.get(policy, {})) | settings
+    settings = flatten(POLICY_DEFAULTS.get(policy, {})) | settings
     if settings.get("task.dataset", "mnist-sample") == "mnist-sample" and settings.get("task.data_dir"):
         settings["task.dataset"] = "mnist"
     try:
@@ -80,7 +81,7 @@ def setting_keys(section: type[Section] = Scenario, prefix: str = "") -> Iterato
             yield prefix + name
 
 
-def _read(source: str | Path, folder: Path, children: tuple[Path, ...]) -> Table:
+def read_settings(source: str | Path, folder: Path = Path(), children: tuple[Path, ...] = ()) -> Table:
     """Return a file's settings on top of those that it `extends`."""
     path = PRESETS.get(source.lower()) if isinstance(source, str) else None
     path = (path or folder / source).resolve()
@@ -91,26 +92,34 @@ def _read(source: str | Path, folder: Path, children: tuple[Path, ...]) -> Table
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{source}: a scenario file may hold at most {MAX_FILE_BYTES:,} bytes")
     try:
-        settings = _dotted(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        settings = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError:
         raise InputError(f"{source}: not UTF-8 text, as TOML requires. Save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, OSError) as error:
         raise InputError(f"{source}: {error}") from None
     for key, value in settings.items():
-        if isinstance(value, str) and (key in _PATH_KEYS or (key in _IMPORT_KEYS and ".py:" in value)):
-            anchored = path.parent / Path(value).expanduser()
-            settings[key] = value if key == "devices.profile" and not anchored.exists() else str(anchored)
+        anchor = partial(_anchored, key, path.parent)
+        settings[key] = list(map(anchor, value)) if isinstance(value, list) else anchor(value)
     parent = settings.pop("extends", None)
-    return settings if parent is None else _read(str(parent), path.parent, (*children, path)) | settings
+    return (
+        settings if parent is None else read_settings(str(parent), path.parent, (*children, path)) | settings
+    )
 
 
-def _dotted(table: Mapping[str, Any], prefix: str = "") -> Table:
+def _anchored(key: str, folder: Path, value: Any) -> Any:
+    if not isinstance(value, str) or not (key in _PATH_KEYS or (key in _IMPORT_KEYS and ".py:" in value)):
+        return value
+    path = folder / Path(value).expanduser()
+    return value if key == "devices.profile" and not path.exists() else str(path)
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
     """Flatten nested tables. Keys lose their letter case, except a plug-in's own options."""
     flat: Table = {}
     for name, value in table.items():
         key = f"{prefix}{name}"
         key = key if ".options." in key else key.lower().replace("-", "_")
-        flat |= _dotted(value, f"{key}.") if isinstance(value, Mapping) else {key: value}
+        flat |= flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value}
     return flat
 
 
@@ -131,7 +140,7 @@ def _explain(error: ErrorDetails) -> str:
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
     value = error["input"]
     if error["type"] in ("extra_forbidden", "model_type"):
-        typed = next(iter(_dotted({key: value})), key)
+        typed = next(iter(flatten({key: value})), key)
         keys = list(setting_keys())
         leaf = typed.rpartition(".")[2]
         same_leaf = [known for known in keys if known.endswith(f".{leaf}")]

@@ -7,7 +7,9 @@ An array "over the fleet" has one entry for each device, in the order of `Device
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
@@ -161,17 +163,23 @@ class Layout:
     buffer_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """Floating-point buffers, such as BatchNorm's statistics. They bypass the codec and the optimizer."""
 
-    @property
+    @cached_property
     def sizes(self) -> tuple[int, ...]:
         return tuple(int(np.prod(shape)) for shape in self.shapes.values())
 
-    @property
+    @cached_property
     def weights(self) -> int:
         return sum(self.sizes)
 
-    @property
+    @cached_property
     def buffers(self) -> int:
         return sum(int(np.prod(shape)) for shape in self.buffer_shapes.values())
+
+    @cached_property
+    def signature(self) -> str:
+        """A readable digest, equal for two models only if all their tensors have the same shapes."""
+        shapes = repr([[*map(tuple, part.values())] for part in (self.shapes, self.buffer_shapes)])
+        return f"{self.weights:,} weights in {len(self.shapes)} tensors (shapes {crc32(shapes.encode()):08x})"
 
 
 class Emulator(Protocol):

@@ -21,6 +21,7 @@ _OPERATIONAL: dict[str, Any] = {
     "run": {"rounds", "stop_at_target", "reply_timeout_s", "join_timeout_s", "checkpoint_every_s"}
     | {"slowdown", "device"},
     "task": {"data_dir"},
+    "evaluation": {"device"},
 }
 
 

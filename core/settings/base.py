@@ -85,6 +85,7 @@ Bits = Annotated[float, Field(ge=0.1, le=32)]
 Frequency = Annotated[float, Field(ge=1e6, le=1e12)]
 Kappa = Annotated[float, Field(gt=0, le=1e-18)]
 Cycles = Annotated[float, Field(gt=0, le=1e15)]
+TorchDevice = Annotated[str, Folded, Field(pattern=r"^(cpu|cuda(:\d+)?|mps)$")]
 
 #: One value for all devices, or a list that is repeated until every device has one.
 PerDevice = Annotated[

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from joulefl.core.settings.base import Count, Folded, Fraction, NonNegative, Positive, Section
+from joulefl.core.settings.base import Count, Folded, Fraction, NonNegative, Positive, Section, TorchDevice
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -12,21 +12,25 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 class Optimizer(Section):
     """The server's optimizer."""
 
-    name: Annotated[Literal["adam", "sgd", "momentum", "adagrad"], Folded] = "adam"
-    """Which of torch's optimizers to use."""
-    learning_rate: Positive = 0.003
+    name: Annotated[Literal["adam", "sgd", "momentum", "adagrad", "fedavg"], Folded] = "adam"
+    """One of torch's optimizers; or fedavg, which takes the mean of the devices' local models."""
+    learning_rate: Positive = 0.0015
     """The step size."""
-    momentum: Decay = 0.6
+    momentum: Decay = 0.5
     """Adam's first decay factor, or the momentum of SGD."""
     second_moment: Decay = 0.99
     """Adam's second decay factor."""
-    warmup_steps: Annotated[int, Field(ge=0)] = 8
+    warmup_steps: Annotated[int, Field(ge=0)] = 4
     """The step size grows linearly over this many steps."""
     decay_steps: NonNegative = 0.0
     """The step size is divided by sqrt(1 + step / decay_steps). 0 keeps it constant."""
     fan_in_power: Fraction = 0.5
-    """A layer with n inputs to each unit steps (1000 / n) to this power times as far. 0 treats all alike."""
-    average: Decay = 0.9
+    """Under adam and adagrad, a layer with n inputs to each unit steps (1000 / n) to this power times as
+    far, and at most 8 times. 0 treats all layers alike."""
+    reference_samples: Annotated[int, Field(ge=0)] = 9
+    """Under adam and adagrad, learning_rate is that of a round of this many samples, and grows with their
+    square root. 0 gives every round the same."""
+    average: Decay = 0.98
     """The model that is scored is a running average of the weights with this decay. 0 turns it off."""
     combine: Annotated[Literal["mean", "sum"], Folded] = "mean"
     """Step along the weighted mean of the gradients, or along their sum as in the papers' (2)."""
@@ -46,3 +50,5 @@ class Evaluation(Section):
     """The most test samples to score, drawn once and the same for every seed."""
     stop_early: bool = True
     """Score a built-in classifier on only as many test samples as show that it misses the target."""
+    device: TorchDevice | None = None
+    """The torch device that scores the model. When unset, run.device."""

@@ -18,7 +18,7 @@ POLICY_DEFAULTS: dict[str, dict[str, Any]] = {
     "random-joint": _PAPERS,
     "fixed": {},
     "oort": {},
-    "fedavg": {"codec": {"name": "none"}, "task": {"local_steps": 5}},
+    "fedavg": {"codec": {"name": "none"}, "task": {"local_steps": 5}, "optimizer": {"name": "fedavg"}},
 }
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from joulefl.core.settings.base import NonNegative, Positive, Section
+from joulefl.core.settings.base import NonNegative, Positive, Section, TorchDevice
 
 MAX_ROUNDS = 100_000_000
 
@@ -26,7 +26,7 @@ class Run(Section):
     """Wall-clock time between checkpoints."""
     slowdown: NonNegative = 0.0
     """Wall-clock seconds for each modelled second: 1 is real time, 0 is as fast as possible."""
-    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?|mps)$")] = "cpu"
+    device: TorchDevice = "cpu"
     """The torch device of a simulation: cpu, cuda, cuda:N or mps."""
 
 
