@@ -1,5 +1,7 @@
 """Policies: pure functions from an observation and a state to a round's plan."""
 
+from collections.abc import Callable
+
 from joulefl.allocator.base import Policy, Problem
 from joulefl.core.plugins import load_object
 
@@ -9,15 +11,18 @@ POLICIES = {
     "paper": "joulefl.allocator.paper:make_paper",
     "equal-rate": "joulefl.allocator.paper_baselines:EqualRate",
     "fixed-sb": "joulefl.allocator.paper_baselines:FixedSchedule",
-    "random-joint": "joulefl.allocator.paper_baselines:RandomJoint",
+    "random-joint": "joulefl.allocator.paper_baselines:make_random_joint",
     "fixed": "joulefl.allocator.rivals:Fixed",
     "oort": "joulefl.allocator.oort:Oort",
     "fedavg": "joulefl.allocator.rivals:FedAvg",
 }
 
 
+def policy_maker(name: str) -> Callable[[Problem], Policy]:
+    """Return what makes the policy of a built-in name or an import path."""
+    return load_object(POLICIES.get(name, name))
+
+
 def make_policy(problem: Problem) -> Policy:
     """Return the policy that the scenario names."""
-    name = problem.scenario.policy.name
-    policy: Policy = load_object(POLICIES.get(name, name))(problem)
-    return policy
+    return policy_maker(problem.scenario.policy.name)(problem)

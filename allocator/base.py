@@ -39,7 +39,10 @@ class Problem:
         """Over the fleet: a device's cycles in a round apart from its samples."""
         if self.codec_cycles:
             return self.codec_cycles[0]
-        return np.full(len(self.fleet), self._charged(self.codec.encode_cycles_per_weight))
+        devices, count = self.scenario.devices, len(self.fleet)
+        per_weight = devices.encode_cycles_per_weight or (self.codec.encode_cycles_per_weight,)
+        steps = cost.per_device(devices.cycles_per_step, count) * self.scenario.task.local_steps
+        return self._charged(1.0) * cost.per_device(per_weight, count) + steps
 
     @cached_property
     def server_cycles_per_gradient(self) -> float:
