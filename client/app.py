@@ -1,0 +1,191 @@
+"""The Flower `ClientApp`: join a run, compute and quantize gradients, score held-out data."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from pydantic import ValidationError
+
+from joulefl.client.replica import Replica
+from joulefl.core import rng
+from joulefl.core.codecs import make_codec
+from joulefl.core.errors import InputError, PayloadError
+from joulefl.core.messages import (
+    RECORD,
+    Fields,
+    Hello,
+    Setup,
+    TestReply,
+    TestRequest,
+    TrainReply,
+    TrainRequest,
+    to_bytes,
+    to_vector,
+)
+from joulefl.core.scenario import Scenario
+from joulefl.tasks import make_trainer
+from joulefl.tasks.base import Trainer
+
+
+class Instruments:
+    """A device's hardware. This base class controls and measures nothing."""
+
+    def describe(self) -> dict[str, Any]:
+        """Return what the server should know on joining."""
+        return {}
+
+    @contextmanager
+    def working(self, freq_hz: float) -> Iterator[dict[str, float]]:
+        """Wrap a round's work at the chosen clock. The readings are complete once the block has ended."""
+        yield {}
+
+
+@dataclass(frozen=True)
+class Local:
+    """What the device's own command line says. Code comes from here alone, never from the server."""
+
+    task: str | None = None
+    data_dir: str | None = None
+    plugins: tuple[str, ...] = ()
+    instruments: Instruments = field(default_factory=Instruments)
+
+
+class Worker:
+    """The data, model and codec of one scenario, loaded once. The devices of a simulation share one."""
+
+    def __init__(self, scenario: Scenario, trainer: Trainer | None, instruments: Instruments) -> None:
+        self.scenario = scenario
+        self.trainer = trainer or make_trainer(scenario)
+        self.indices = {name: index for index, name in enumerate(scenario.devices.all_names)}
+        self._instruments = instruments
+        self._codec = make_codec(scenario.codec, self.trainer.layout.sizes)
+        self._replica = Replica(scenario, self.trainer)
+
+    def train(self, device: int, request: TrainRequest) -> TrainReply:
+        with self._instruments.working(request.freq_hz) as readings:
+            fields = self._work(device, request)
+        return TrainReply(round=request.round, readings=readings, **fields)
+
+    def _work(self, device: int, request: TrainRequest) -> dict[str, Any]:
+        values = self._replica.values(request)
+        if values is None:
+            return {"status": "stale"}
+        update = self.trainer.train(values, device, request.round, request.batch, request.version)
+        if not np.isfinite(update.gradient).all():
+            return {"status": "non-finite"}
+        metric = update.metric
+        if samples := request.validation_samples:
+            metric = self.trainer.score_on_device(values, device, request.round, samples, test=False).value
+        seed = rng.key(self.scenario.run.seed, "dither", device, request.round)
+        return {
+            "gradient": self._codec.encode(update.gradient, request.bits, seed),
+            "buffers": to_bytes(update.buffers),
+            "loss_rms": float(update.loss_rms),
+            "metric": float(metric),
+        }
+
+    def test(self, device: int, request: TestRequest) -> TestReply:
+        layout = self.trainer.layout
+        values = to_vector(request.values, layout.weights + layout.buffers)
+        score = self.trainer.score_on_device(values, device, request.round, request.samples, test=True)
+        return TestReply(round=request.round, metric=score.value, samples=score.samples)
+
+
+def make_client_app(local: Local | None = None, trainer: Trainer | None = None) -> ClientApp:
+    """Return the app of a device. A simulation passes its `trainer`, and with it vouches for the scenario.
+
+    A device's name is the one that it proved to the server, else `name` in its node config, else the
+    scenario's name at its `partition-id`.
+    """
+    app, own = ClientApp(), local or Local()
+    workers: dict[str, Worker] = {}
+
+    def worker_for(scenario_json: str) -> Worker:
+        if scenario_json not in workers:
+            try:
+                scenario = Scenario.model_validate_json(scenario_json)
+            except ValidationError:
+                raise InputError(
+                    "the server's scenario is not valid here: install the same joulefl"
+                ) from None
+            workers.clear()
+            scenario = scenario if trainer else _on_this_device(scenario, own)
+            workers[scenario_json] = Worker(scenario, trainer, own.instruments)
+        return workers[scenario_json]
+
+    def joined(context: Context) -> tuple[Worker, int]:
+        if RECORD not in context.state:
+            raise PayloadError("asked to work before joining a run")
+        record = context.state[RECORD]
+        worker = worker_for(str(record["scenario"]))
+        return worker, worker.indices[str(record["name"])]
+
+    @app.query()
+    def join(message: Message, context: Context) -> Message:
+        setup = Setup.read(message.content)
+        worker = worker_for(setup.scenario)
+        name = setup.name or _configured_name(context, worker.scenario)
+        if name not in worker.indices:
+            raise InputError(f"the server's scenario has no device named {name!r}: see devices.names")
+        signature = worker.trainer.layout.signature
+        if signature != setup.signature:
+            raise InputError(f"this device's model has {signature}, but the server's has {setup.signature}")
+        context.state[RECORD] = ConfigRecord({"scenario": setup.scenario, "name": name})
+        samples = worker.trainer.samples(worker.indices[name])
+        hello = Hello(name=name, signature=signature, samples=samples, hardware=own.instruments.describe())
+        return _reply(message, hello)
+
+    @app.train()
+    def train(message: Message, context: Context) -> Message:
+        worker, device = joined(context)
+        return _reply(message, worker.train(device, TrainRequest.read(message.content)))
+
+    @app.evaluate()
+    def test(message: Message, context: Context) -> Message:
+        worker, device = joined(context)
+        return _reply(message, worker.test(device, TestRequest.read(message.content)))
+
+    return app
+
+
+def _reply(message: Message, fields: Fields) -> Message:
+    return Message(RecordDict({RECORD: ConfigRecord(fields.model_dump())}), reply_to=message)
+
+
+def _configured_name(context: Context, scenario: Scenario) -> str:
+    config, names = context.node_config, scenario.devices.all_names
+    partition = config.get("partition-id")
+    by_partition = names[partition] if isinstance(partition, int) and 0 <= partition < len(names) else ""
+    return str(config.get("name", by_partition))
+
+
+def _on_this_device(scenario: Scenario, local: Local) -> Scenario:
+    """Put the device's own code and data in the place of whatever the server names."""
+    task, codec = scenario.task, scenario.codec
+    if task.factory and not local.task:
+        raise InputError(
+            "the server runs a task of its own: give this device's copy with --task file.py:function"
+        )
+    if ":" in codec.name:
+        wanted = codec.name.rpartition(":")[2]
+        own = [plugin for plugin in local.plugins if plugin.endswith(f":{wanted}")]
+        if not own:
+            raise InputError(
+                f"the server uses a codec of its own: give this device's copy with --plugin file.py:{wanted}"
+            )
+        codec = codec.model_copy(update={"name": own[0]})
+    built_in_data_is_here = not local.task and task.data_dir and Path(task.data_dir).is_dir()
+    data_dir = local.data_dir or (task.data_dir if built_in_data_is_here else None)
+    return scenario.model_copy(
+        update={
+            "task": task.model_copy(update={"factory": local.task, "data_dir": data_dir}),
+            "codec": codec,
+            "run": scenario.run.model_copy(update={"device": "cpu"}),
+            "evaluation": scenario.evaluation.model_copy(update={"device": None}),
+        }
+    )

@@ -1,0 +1,85 @@
+"""The global model: its optimizer, and the running average that is scored."""
+
+import math
+
+import numpy as np
+import torch
+from torch.optim.adagrad import adagrad
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from joulefl.core.progress import step_worth
+from joulefl.core.records import Layout, State, Vector
+from joulefl.core.scenario import Scenario
+
+_REFERENCE_FAN_IN = 1000
+_MAX_STEP_SCALE = 8.0
+#: The average is polynomial, with weight (this + 1) / (steps + this) on the newest weights, until that is
+#: below 1 - optimizer.average: it forgets the random start quickly.
+_AVERAGE_ORDER = 2
+_ADAPTIVE = ("adam", "adagrad")
+_MOMENTS = {"adam": 2, "adagrad": 1, "momentum": 1, "sgd": 0, "fedavg": 0}
+
+
+class GlobalModel:
+    """Steps one flat vector with torch's functional optimizers, whose state a checkpoint can hold as arrays."""
+
+    def __init__(self, scenario: Scenario, layout: Layout, values: Vector) -> None:
+        self._settings = settings = scenario.optimizer
+        self._local_rate = scenario.task.local_steps * scenario.task.local_learning_rate
+        self.weights, self.buffers = values[: layout.weights].copy(), values[layout.weights :].copy()
+        self.steps = 0
+        self._average = self.weights.copy()
+        self._moments = torch.zeros(_MOMENTS[settings.name], layout.weights)
+        power = settings.fan_in_power if settings.name in _ADAPTIVE else 0
+        fan_ins = np.array([np.prod(shape[1:]) for shape in layout.shapes.values()])
+        scales = np.minimum((_REFERENCE_FAN_IN / np.maximum(fan_ins, 1)) ** power, _MAX_STEP_SCALE)
+        self._step_scale = np.repeat(scales.astype(np.float32), layout.sizes)
+
+    def step(self, gradient: Vector, buffers: Vector, samples: int) -> None:
+        """Step along the gradient of `samples` samples. The buffers are replaced: no optimizer touches them."""
+        # Scaling both the gradient and the step by the root of the samples keeps the second moment level,
+        # and lets each sample move the weights equally far in a small round and in a large one.
+        reference = self._settings.reference_samples if self._settings.name in _ADAPTIVE else 0
+        size = math.sqrt(step_worth(samples) / step_worth(reference)) if reference else 1.0
+        change = self._change(torch.from_numpy(size * gradient), size * self._learning_rate())
+        self.weights = self.weights + self._step_scale * change.numpy()
+        self.buffers = buffers
+        self.steps += 1
+        share = max(1 - self._settings.average, (_AVERAGE_ORDER + 1) / (self.steps + _AVERAGE_ORDER))
+        self._average = self.weights if share == 1 else self._average + share * (self.weights - self._average)
+
+    def scored_values(self) -> Vector:
+        """Return the model that is validated, tested and saved. Buffers are running averages already."""
+        return np.concatenate([self._average, self.buffers])
+
+    def _learning_rate(self) -> float:
+        settings = self._settings
+        if settings.name == "fedavg":
+            return self._local_rate
+        warmup = min(1, (self.steps + 1) / max(settings.warmup_steps, 1))
+        decay = (1 + self.steps / settings.decay_steps) ** -0.5 if settings.decay_steps else 1
+        return settings.learning_rate * warmup * decay
+
+    def _change(self, gradient: torch.Tensor, learning_rate: float) -> torch.Tensor:
+        """Return the optimizer's step, by letting it move a vector of zeros."""
+        settings, change = self._settings, torch.zeros_like(gradient)
+        common = {"lr": learning_rate, "weight_decay": 0.0, "maximize": False, "foreach": False}
+        moments, count = [[moment] for moment in self._moments], [torch.tensor(float(self.steps))]
+        if settings.name == "adam":
+            betas = {"beta1": settings.momentum, "beta2": settings.second_moment}
+            adam([change], [gradient], *moments, [], count, amsgrad=False, eps=1e-8, **betas, **common)  # type: ignore[arg-type]
+        elif settings.name == "adagrad":
+            adagrad([change], [gradient], moments[0], count, lr_decay=0.0, eps=1e-10, **common)  # type: ignore[arg-type]
+        else:
+            momentum, buffer = (settings.momentum, moments[0]) if moments else (0.0, [None])
+            sgd([change], [gradient], buffer, momentum=momentum, dampening=0.0, nesterov=False, **common)  # type: ignore[arg-type]
+        return change
+
+    def state(self) -> State:
+        arrays = {"weights": self.weights, "buffers": self.buffers, "average": self._average}
+        return arrays | {"moments": self._moments.numpy(), "steps": self.steps}
+
+    def restore(self, state: State) -> None:
+        self.weights, self.buffers, self._average = state["weights"], state["buffers"], state["average"]
+        self._moments, self.steps = torch.tensor(state["moments"]), state["steps"]

@@ -1,0 +1,101 @@
+"""Who is connected. A device is known by its name; Flower's node id changes at each connection."""
+
+import logging
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from joulefl.core.errors import PayloadError
+from joulefl.core.messages import RECORD, Fields, Hello, Setup
+from joulefl.core.records import Bools, Layout
+from joulefl.core.scenario import Scenario
+
+log = logging.getLogger(__name__)
+
+
+def _message(node: int, fields: Fields, kind: str) -> Message:
+    return Message(
+        RecordDict({RECORD: ConfigRecord(fields.model_dump())}), dst_node_id=node, message_type=kind
+    )
+
+
+class Roster:
+    """Greets each new node with the scenario, and admits it under a device's name if its model fits.
+
+    A grid that authenticates its nodes has a method ``name_of(node_id)``, and that name overrules the
+    node's own claim. If it has ``dismiss(node_id, reason)``, a refused node is told why.
+    """
+
+    def __init__(self, scenario: Scenario, layout: Layout) -> None:
+        self._scenario_json = scenario.model_dump_json()
+        self._signature = layout.signature
+        self._indices = {name: index for index, name in enumerate(scenario.devices.all_names)}
+        self._devices: dict[int, int] = {}
+        self._refused: set[int] = set()
+        self.nodes: dict[int, int] = {}
+        """The node id of each connected device."""
+
+    def refresh(self, grid: Grid, timeout_s: float) -> dict[int, Hello]:
+        """Forget the nodes that left, greet the new ones, and return what each admitted device said."""
+        present = set(grid.get_node_ids())
+        self._refused &= present
+        for node in self._devices.keys() - present:
+            self.forget(self._devices[node])
+        name_of = getattr(grid, "name_of", lambda node: "")
+        proved = {node: name_of(node) for node in present - self._devices.keys() - self._refused}
+        setups = [
+            _message(
+                node,
+                Setup(scenario=self._scenario_json, name=name, signature=self._signature),
+                MessageType.QUERY,
+            )
+            for node, name in sorted(proved.items())
+        ]
+        joined = {}
+        for reply in grid.send_and_receive(setups, timeout=timeout_s) if setups else ():
+            node = reply.metadata.src_node_id
+            if node in proved:
+                try:
+                    device, hello = self._check(reply, proved.pop(node))
+                except PayloadError as error:
+                    log.warning("Refused a device: %.300r", str(error))
+                    self._refused.add(node)
+                    if dismiss := getattr(grid, "dismiss", None):
+                        dismiss(node, str(error))
+                else:
+                    self._devices[node], self.nodes[device], joined[device] = device, node, hello
+        return joined
+
+    def _check(self, reply: Message, proved_name: str) -> tuple[int, Hello]:
+        if reply.has_error():
+            raise PayloadError(f"{proved_name or 'it'} could not join: {reply.error.reason}")
+        hello = Hello.read(reply.content)
+        name = proved_name or hello.name
+        if name not in self._indices:
+            raise PayloadError(f"the scenario has no device named {name}")
+        if self._indices[name] in self.nodes:
+            raise PayloadError(f"{name} is connected already")
+        if hello.signature != self._signature:
+            raise PayloadError(f"the model of {name} has {hello.signature}, not {self._signature}")
+        return self._indices[name], hello
+
+    def forget(self, device: int) -> None:
+        """Drop a device. If its node is still there, the next `refresh` greets it again."""
+        del self._devices[self.nodes.pop(device)]
+
+    def connected(self) -> Bools:
+        """Return, over the fleet, who has joined and not left."""
+        mask = np.zeros(len(self._indices), dtype=bool)
+        mask[list(self.nodes)] = True
+        return mask
+
+    def message(self, device: int, fields: Fields, kind: str) -> Message:
+        return _message(self.nodes[device], fields, kind)
+
+    def senders(self, replies: Iterable[Message]) -> Iterator[tuple[int, Message]]:
+        """Yield each reply from a known node, with its device."""
+        for reply in replies:
+            if (device := self._devices.get(reply.metadata.src_node_id)) is not None:
+                yield device, reply
