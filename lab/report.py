@@ -1,33 +1,35 @@
 """`report.html`: one offline page about a run, a comparison or a sweep."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 
 from joulefl.core.errors import InputError
-from joulefl.core.loader import load_scenario
 from joulefl.lab.plot_style import styled
 from joulefl.lab.report_charts import run_charts
 from joulefl.lab.report_digest import COMPONENTS, Digest
 from joulefl.lab.report_metric import Metric
 from joulefl.lab.report_page import write_page
+from joulefl.lab.sweep_plan import MANIFEST
+from joulefl.server.folder import ROUNDS, SCENARIO, read_scenario, read_summary
 
 
 def write_report(folder: str | Path) -> Path:
     """Write the report of a folder, finished or not, and return its path."""
     folder = Path(folder)
-    if (folder / "scenario.toml").is_file():
+    if (folder / MANIFEST).is_file():
+        from joulefl.lab.report_sweep import write_sweep_report
+        from joulefl.lab.sweep_results import read_results
+
+        return write_sweep_report(read_results(folder))
+    if (folder / SCENARIO).is_file():
         return _write_run_report(folder)
     raise InputError(f"{folder}: not the folder of a run, a comparison or a sweep")
 
 
 def _write_run_report(folder: Path) -> Path:
-    scenario = load_scenario(folder / "scenario.toml")
-    summary = (
-        json.loads((folder / "summary.json").read_bytes()) if (folder / "summary.json").exists() else None
-    )
-    digest = Digest(folder / "rounds.jsonl", scenario.devices.all_names)
+    scenario, summary = read_scenario(folder), read_summary(folder)
+    digest = Digest(folder / ROUNDS, scenario.devices.all_names)
     metric = Metric.of(scenario)
     with styled():
         charts = list(run_charts(digest, metric, scenario.targets.within_s))

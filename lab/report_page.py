@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from joulefl.lab.plot_style import quantity
-
-REPORT = "report.html"
+from joulefl.server.folder import REPORT, write_atomically
 
 
 @dataclass(frozen=True)
@@ -64,5 +63,5 @@ def write_page(folder: Path, template: str, **values: Any) -> Path:
     environment.filters["si"] = lambda value, unit: "–" if value is None else quantity(value, unit)
     environment.filters["count"] = "{:,}".format
     page = environment.get_template(template).render(**values)
-    (folder / REPORT).write_text(page, encoding="utf-8", errors="replace")
+    write_atomically(folder / REPORT, page.encode(errors="replace"))
     return folder / REPORT
