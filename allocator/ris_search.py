@@ -23,7 +23,7 @@ ENUMERATED = 2500
 #: Up to this many single changes, each is priced exactly and the search also starts at random.
 SMALL_MOVES, SMALL_STARTS = 64, 96
 #: How many of the best starts descend on a larger surface, and the most steps that any start takes.
-LARGE_STARTS, STEPS = 2, 10
+LARGE_STARTS, STEPS = 2, 6
 
 
 def phases(bits: int) -> Complexes:

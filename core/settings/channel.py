@@ -105,7 +105,7 @@ class ChannelSettings(Section):
     trace_mean_gain_db: Annotated[float, Field(ge=-250, le=0)] | None = None
     """Shift the whole log so that its gains, in dB, have this mean."""
     trace_gap_s: NonNegative | None = None
-    """A device is offline once its last reading is older than this. When unset, ten of its usual intervals."""
+    """A device is offline while its last reading is older than this. When unset, ten usual intervals."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
