@@ -54,3 +54,14 @@ def signal_dbm(root: Path) -> float | None:
     # Each line: name, status, link quality, level. An interface without statistics has level 0 or -256.
     levels = re.findall(r"^\s*\S+: +\w{4} +\d+\.? +(-\d+)", _text(root / "proc/net/wireless"), re.MULTILINE)
     return max((float(level) for level in levels if level != "-256"), default=None)
+
+
+def nominal_clock_hz(root: Path) -> float | None:
+    """Return the clock in /proc/cpuinfo, which is all that a virtual machine shows. Arm kernels give none."""
+    found = re.search(r"^cpu MHz\s*: ([\d.]+)", _text(root / "proc/cpuinfo"), re.MULTILINE)
+    return 1e6 * round(float(found[1])) if found else None
+
+
+def available_memory_bytes(root: Path) -> int | None:
+    found = re.search(r"^MemAvailable: +(\d+) kB", _text(root / "proc/meminfo"), re.MULTILINE)
+    return 1024 * int(found[1]) if found else None

@@ -78,7 +78,7 @@ class Clock:
 
     def __init__(self, root: Path) -> None:
         self.policies = find_policies(root)
-        self.problem: str | None = None
+        self.problem: OSError | None = None
         self._held_hz: float | None = None
         self._cleanup = ExitStack()
         try:
@@ -125,7 +125,7 @@ class Clock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise OSError("another joulefl process holds it") from None
+            raise BlockingIOError("another joulefl process holds it") from None
         settings = [text for policy in self.policies for text in policy.settings()]
         guardian = subprocess.Popen(
             ["/bin/sh", "-c", _GUARDIAN, "joulefl-clock", *settings],
@@ -136,6 +136,5 @@ class Clock:
         self._cleanup.callback(guardian.communicate, b"\n")
 
     def _give_up(self, error: OSError) -> None:
-        self.problem = str(error)
+        self.problem = error
         self.close()
-        log.warning("Cannot set the clock (%s), so it counts as fixed. `joulefl doctor` has the fix.", error)

@@ -29,8 +29,11 @@ class Instruments:
         self.root = root
         self._reported: Metered | None = None
         self.status: dict[str, float] = {}
-        self._warned = 0
+        self.has_throttled = 0
+        """The causes of throttling that were seen, as a mask."""
+        self._clock_is_fixed = False
         self._signal: tuple[float, float | None] = (-STATUS_PERIOD_S, None)
+        self._mention_fixed_clock()
 
     def describe(self) -> dict[str, Any]:
         """Return what the server is told on joining, which also starts the meter's count anew."""
@@ -47,6 +50,7 @@ class Instruments:
         readings: dict[str, float] = {}
         if self.clock:
             self.clock.set(freq_hz)
+            self._mention_fixed_clock()
         before = self.meter.read() if self.meter else Metered()
         yield readings
         readings |= self.status
@@ -75,23 +79,33 @@ class Instruments:
                 status["freq_hz"] = board.real_clock_hz()
         finally:
             self.status = status
-        if mask & ~self._warned:
-            self._warned |= mask
+        if mask & ~self.has_throttled:
+            self.has_throttled |= mask
             log.warning("The board is slowed down: %s.", board.throttling_causes(mask))
+
+    def _mention_fixed_clock(self) -> None:
+        if self.clock and self.clock.problem and not self._clock_is_fixed:
+            self._clock_is_fixed = True
+            message = "Cannot set the clock (%s), so it counts as fixed. `joulefl doctor` has the fix."
+            log.warning(message, self.clock.problem)
+
+
+def wants_clock(option: bool | None, root: Path) -> bool:
+    """Unless --clock or --no-clock says otherwise, only a Raspberry Pi's clock is set."""
+    return board.is_raspberry_pi(root) if option is None else option
 
 
 @contextmanager
 def open_instruments(
     clock: bool | None = None, meter: str | None = None, root: Path = Path("/")
 ) -> Iterator[Instruments]:
-    """Open what the options ask for. Unless `clock` says otherwise, only a Raspberry Pi's clock is set."""
-    on_pi = board.is_raspberry_pi(root)
+    """Open what the options ask for, and keep the slow instruments read in the background."""
     with ExitStack() as stack:
-        instruments = Instruments(meter=None if meter is None else open_meter(meter, root), root=root)
-        if found := instruments.meter:
+        found = None if meter is None else open_meter(meter, root)
+        if found:
             stack.enter_context(closing(Poller("the meter", found.poll, found.period_s)))
-        if on_pi if clock is None else clock:
-            instruments.clock = stack.enter_context(closing(Clock(root)))
-        if on_pi:
+        held = stack.enter_context(closing(Clock(root))) if wants_clock(clock, root) else None
+        instruments = Instruments(held, found, root)
+        if board.is_raspberry_pi(root):
             stack.enter_context(closing(Poller("the throttling", instruments.poll_status, STATUS_PERIOD_S)))
         yield instruments

@@ -89,7 +89,7 @@ class DeviceFit:
         return float(1 / self.link.costs[2])
 
     def after_round(self, round_number: int, exchange: Exchange, matters_s: float) -> None:
-        """Learn from a round. A surprise of at least `matters_s`, or a shift of the signal, sets `slowdown`."""
+        """Learn from a round. A surprise of `matters_s` or more, or a shifted signal, sets `slowdown`."""
         self.worked_round = round_number
         self.compute.update(exchange.compute_amounts, exchange.compute_s)
         expected_s = self.link.predict(exchange.link_amounts)

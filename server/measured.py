@@ -1,4 +1,4 @@
-"""A real network: no channel is emulated, every time is measured, and the latency limit is on the wall clock."""
+"""A real network: every time is measured, and the latency limit is held on the wall clock."""
 
 import time
 from collections.abc import Callable, Mapping

@@ -76,7 +76,7 @@ def probe(
 def _requests(
     problem: Problem, device: int, fit: DeviceFit, round_number: int, limit_s: float
 ) -> list[ProbeRequest]:
-    """Size the probes so that they are quick even on a slow link, and no longer than a gradient at one bit."""
+    """Size the probes to be quick even on a slow link, and no longer than a gradient at one bit."""
     freq_hz, budget_s = float(problem.fleet.freq_max_hz[device]), _PROBE_SHARE * limit_s
     most = np.clip(problem.codec.weights / 8, 8 * _MIN_PROBE_BYTES, MAX_PROBE_BYTES)
     rates_bps = np.array([fit.downlink_bps, fit.uplink_bps]) / max(fit.slowdown or 1, 1)

@@ -87,7 +87,7 @@ def test_a_second_client_on_the_board_leaves_the_clock_alone(tmp_path):
         first.set(1e9)
         with closing(Clock(tmp_path)) as second:
             second.set(6e8)
-            assert "another" in second.problem
+            assert "another" in str(second.problem)
         assert (read(policy, "scaling_governor"), read(policy, "scaling_setspeed")) == (
             "userspace",
             "1000000",
