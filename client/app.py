@@ -1,48 +1,20 @@
 """The Flower `ClientApp`: join a run, compute and quantize gradients, score held-out data."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
-from pydantic import ValidationError
 
-from joulefl.client.replica import Replica
-from joulefl.core import rng
-from joulefl.core.codecs import make_codec
+from joulefl.client.instruments import Instruments
+from joulefl.client.worker import Worker
 from joulefl.core.errors import InputError, PayloadError
-from joulefl.core.messages import (
-    RECORD,
-    Fields,
-    Hello,
-    Setup,
-    TestReply,
-    TestRequest,
-    TrainReply,
-    TrainRequest,
-    to_bytes,
-    to_vector,
-)
+from joulefl.core.messages import RECORD, Fields, Hello, Setup, TestRequest, TrainRequest
+from joulefl.core.probes import PROBE, ProbeRequest
 from joulefl.core.scenario import Scenario
-from joulefl.tasks import make_trainer
 from joulefl.tasks.base import Trainer
-
-
-class Instruments:
-    """A device's hardware. This base class controls and measures nothing."""
-
-    def describe(self) -> dict[str, Any]:
-        """Return what the server should know on joining."""
-        return {}
-
-    @contextmanager
-    def working(self, freq_hz: float) -> Iterator[dict[str, float]]:
-        """Wrap a round's work at the chosen clock. The readings are complete once the block has ended."""
-        yield {}
 
 
 @dataclass(frozen=True)
@@ -53,47 +25,6 @@ class Local:
     data_dir: str | None = None
     plugins: tuple[str, ...] = ()
     instruments: Instruments = field(default_factory=Instruments)
-
-
-class Worker:
-    """The data, model and codec of one scenario, loaded once. The devices of a simulation share one."""
-
-    def __init__(self, scenario: Scenario, trainer: Trainer | None, instruments: Instruments) -> None:
-        self.scenario = scenario
-        self.trainer = trainer or make_trainer(scenario)
-        self.indices = {name: index for index, name in enumerate(scenario.devices.all_names)}
-        self._instruments = instruments
-        self._codec = make_codec(scenario.codec, self.trainer.layout.sizes)
-        self._replica = Replica(scenario, self.trainer)
-
-    def train(self, device: int, request: TrainRequest) -> TrainReply:
-        with self._instruments.working(request.freq_hz) as readings:
-            fields = self._work(device, request)
-        return TrainReply(round=request.round, readings=readings, **fields)
-
-    def _work(self, device: int, request: TrainRequest) -> dict[str, Any]:
-        values = self._replica.values(request)
-        if values is None:
-            return {"status": "stale"}
-        update = self.trainer.train(values, device, request.round, request.batch, request.version)
-        if not np.isfinite(update.gradient).all():
-            return {"status": "non-finite"}
-        metric = update.metric
-        if samples := request.validation_samples:
-            metric = self.trainer.score_on_device(values, device, request.round, samples, test=False).value
-        seed = rng.key(self.scenario.run.seed, "dither", device, request.round)
-        return {
-            "gradient": self._codec.encode(update.gradient, request.bits, seed),
-            "buffers": to_bytes(update.buffers),
-            "loss_rms": float(update.loss_rms),
-            "metric": float(metric),
-        }
-
-    def test(self, device: int, request: TestRequest) -> TestReply:
-        layout = self.trainer.layout
-        values = to_vector(request.values, layout.weights + layout.buffers)
-        score = self.trainer.score_on_device(values, device, request.round, request.samples, test=True)
-        return TestReply(round=request.round, metric=score.value, samples=score.samples)
 
 
 def make_client_app(local: Local | None = None, trainer: Trainer | None = None) -> ClientApp:
@@ -107,12 +38,7 @@ def make_client_app(local: Local | None = None, trainer: Trainer | None = None) 
 
     def worker_for(scenario_json: str) -> Worker:
         if scenario_json not in workers:
-            try:
-                scenario = Scenario.model_validate_json(scenario_json)
-            except ValidationError:
-                raise InputError(
-                    "the server's scenario is not valid here: install the same joulefl"
-                ) from None
+            scenario = _read_scenario(scenario_json)
             workers.clear()
             scenario = scenario if trainer else _on_this_device(scenario, own)
             workers[scenario_json] = Worker(scenario, trainer, own.instruments)
@@ -140,6 +66,11 @@ def make_client_app(local: Local | None = None, trainer: Trainer | None = None) 
         hello = Hello(name=name, signature=signature, samples=samples, hardware=own.instruments.describe())
         return _reply(message, hello)
 
+    @app.query(PROBE)
+    def probe(message: Message, context: Context) -> Message:
+        worker, device = joined(context)
+        return _reply(message, worker.probe(device, ProbeRequest.read(message.content)))
+
     @app.train()
     def train(message: Message, context: Context) -> Message:
         worker, device = joined(context)
@@ -155,6 +86,14 @@ def make_client_app(local: Local | None = None, trainer: Trainer | None = None) 
 
 def _reply(message: Message, fields: Fields) -> Message:
     return Message(RecordDict({RECORD: ConfigRecord(fields.model_dump())}), reply_to=message)
+
+
+def _read_scenario(text: str) -> Scenario:
+    """Return the server's scenario. Its profiles come resolved, so one that names a file is not ours."""
+    with suppress(ValueError, TypeError, KeyError):
+        if "profile" not in json.loads(text)["devices"]:
+            return Scenario.model_validate_json(text)
+    raise InputError("the server's scenario is not valid here: install the same joulefl")
 
 
 def _configured_name(context: Context, scenario: Scenario) -> str:

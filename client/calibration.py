@@ -78,10 +78,10 @@ def calibrate(scenario: Scenario, instruments: Instruments, seconds: float) -> C
         return trainer.train(values, 0, next(rounds), batch, 0).gradient
 
     log.info("Timing gradients at %.2f GHz", top_hz / 1e9)
-    with instruments.working(top_hz):
-        encode = partial(codec.encode, train(FITTED_BATCHES[0]), codec.nearest_width(1.0), 0)
-        batches = (*FITTED_BATCHES, *UNSEEN_BATCHES)
-        encode_s, *train_s = time_jobs([encode, *(partial(train, batch) for batch in batches)], seconds)
+    instruments.set_clock(top_hz)
+    encode = partial(codec.encode, train(FITTED_BATCHES[0]), codec.nearest_width(1.0), 0)
+    batches = (*FITTED_BATCHES, *UNSEEN_BATCHES)
+    encode_s, *train_s = time_jobs([encode, *(partial(train, batch) for batch in batches)], seconds)
     measured_s = dict(zip(batches, train_s, strict=True))
     fixed_s, sample_s = fit_line(FITTED_BATCHES, [measured_s[batch] for batch in FITTED_BATCHES])
     checks = [Check(batch, fixed_s + batch * sample_s, measured_s[batch]) for batch in UNSEEN_BATCHES]
@@ -153,11 +153,11 @@ def fit_power(
             job()
 
     def mean_power_w(freq_hz: float, job: Callable[[], object]) -> float:
-        with instruments.working(freq_hz):
-            keep_at(job, spell_s / 2)  # A smart plug takes a second or two to show a change.
-            before = meter.read()
-            keep_at(job, spell_s / 2)
-            metered = meter.read() - before
+        instruments.set_clock(freq_hz)
+        keep_at(job, spell_s / 2)  # A smart plug takes a second or two to show a change.
+        before = meter.read()
+        keep_at(job, spell_s / 2)
+        metered = meter.read() - before
         if not metered.time_s:
             raise JouleflError("the meter stopped giving readings")
         return metered.energy_j / metered.time_s

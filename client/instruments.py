@@ -40,6 +40,12 @@ class Instruments:
         self._reported = None
         return {"freq_steps_hz": self.clock.steps_hz} if self.clock else {}
 
+    def set_clock(self, freq_hz: float) -> None:
+        """Run at the board's next step at or above `freq_hz` from now on, if we may."""
+        if self.clock:
+            self.clock.set(freq_hz)
+            self._mention_fixed_clock()
+
     @contextmanager
     def working(self, freq_hz: float) -> Iterator[dict[str, float]]:
         """Run the body at `freq_hz`. The readings that this yields are filled in when the body ends.
@@ -48,9 +54,7 @@ class Instruments:
         readings add up to what the board drew. `work_energy_j` is the body's part of it.
         """
         readings: dict[str, float] = {}
-        if self.clock:
-            self.clock.set(freq_hz)
-            self._mention_fixed_clock()
+        self.set_clock(freq_hz)
         before = self.meter.read() if self.meter else Metered()
         yield readings
         readings |= self.status
