@@ -52,9 +52,10 @@ class TraceModel(ChannelModel):
         self._db = series.to_numpy() * (-1 if log.quantity == "path-loss" else 1)
         self._to_gain_db = self._offset_db(log.quantity)
         logger.info(
-            "%s: replaying %s of %d links over %.4g s, on %d devices%s",
-            *(settings.trace, log.quantity, len(links), time_us.max() / 1e6, count),
-            ", some of which replay the same link from different times" * (count > len(links)),
+            "%s: replaying %.4g s of %s on %d devices, from %d links (%s)%s",
+            *(settings.trace, time_us.max() / 1e6, log.quantity, count, len(links)),
+            ", ".join(map(repr, links[:12])) + ", ..." * (len(links) > 12),
+            ". Devices that share a link start at different times in it" * (count > len(links)),
         )
 
     def amplitude(self, round_number: int, time_s: float) -> Complexes:

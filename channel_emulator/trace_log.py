@@ -64,6 +64,11 @@ def _read(path: Path, settings: ChannelSettings) -> Log:
     patterns = (re.escape(words(settings.trace_time_column)),) if settings.trace_time_column else _TIMES
     table = read_table(path, lambda name: bool(_matching([name], patterns)))
     time = _matching(list(table), patterns)[0]
+    unit_hint = ""
+    if not re.search(r"\d", "".join(table.iloc[0])):  # A row of units.
+        unit_hint, table = table[time].iloc[0], table.iloc[1:]
+    if words("".join(table.iloc[-1:, 0])) in ("total", "totals", "sum", "mean", "average"):
+        table = table.iloc[:-1]
     dates = _matching(list(table), ("date",))
     if dates and dates[0] != time and table[time].head().str.match(r"\d+:").any():
         table[time] = table.pop(dates[0]) + " " + table[time]
@@ -76,12 +81,14 @@ def _read(path: Path, settings: ChannelSettings) -> Log:
     value = pd.concat(parsed).rename_axis(["column", "line"]).reset_index(name="db")
     if value.empty:
         raise InputError(f"no readings in {_listed(values)}")
+    if empty := [name for name in values if cells[name].empty]:
+        logger.warning("%s: no readings in %s", path, _listed(empty))
     quantity = _quantity(values, value.db, settings)
     if quantity == "gain":
         value["db"] = 10 * np.log10(value.db.where(value.db > 0))
 
     table = table.loc[np.unique(value.line)]
-    time_s = seconds(table[time], settings.trace_time_unit, settings.trace_date_format)
+    time_s = seconds(table[time], settings.trace_time_unit, settings.trace_date_format, unit_hint)
     refuse(table[time], (time_s - time_s.median()).abs() > MAX_SPAN_S / 2, "lies years from the other times")
     value["time_s"] = time_s[value.line].to_numpy()
     if device:

@@ -6,9 +6,9 @@ import re
 import warnings
 from collections.abc import Callable
 from itertools import islice
+from json import detect_encoding
 from pathlib import Path
 
-import charset_normalizer
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
@@ -22,7 +22,7 @@ _BLANKS = ("", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none")
 _STARTS_AS_TIME = re.compile(r"[-+]?[.,]?\d|([a-z]{3,9},? +){1,2}\d.*\d{4}", re.IGNORECASE)
 _TIME_UNITS = {
     "ns": (1e-9, "ns|nanos|nanoseconds?"),
-    "us": (1e-6, "us|μs|µs|usecs?|micros|microseconds?"),
+    "us": (1e-6, "us|μs|µs|xb5s|usecs?|micros|microseconds?"),
     "ms": (1e-3, "ms|msecs?|millis|milliseconds?"),
     "s": (1.0, "s|secs?|seconds?"),
     "min": (60.0, "mins?|minutes?"),
@@ -43,11 +43,10 @@ def read_table(path: Path, is_time: Callable[[str], bool]) -> pd.DataFrame:
         raise InputError("no such file")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"a log may hold at most {MAX_BYTES:,} bytes")
-    decoded = charset_normalizer.from_path(path).best()
-    if decoded is None:
-        raise InputError("not text. Save the log as CSV")
-    text = io.StringIO(str(decoded), newline=None)
-    separator, skipped, header = _find_header(list(islice(text, HEAD_LINES)), is_time)
+    raw = path.read_bytes()
+    text = io.StringIO(raw.decode(detect_encoding(raw), errors="backslashreplace"), newline=None)
+    head = [line.removeprefix("# ") for line in islice(text, HEAD_LINES)]  # As numpy.savetxt marks a header.
+    separator, skipped, header = _find_header(head, is_time)
     text.seek(0)
     table = pd.read_csv(
         text,
@@ -62,7 +61,10 @@ def read_table(path: Path, is_time: Callable[[str], bool]) -> pd.DataFrame:
     table.index += skipped + 1
     table = table.apply(lambda cells: cells.str.strip())
     is_header = (table[0] == header[0]) & (table[1] == header[1])
-    table = table[~is_header & ~table[0].str.startswith("#")]
+    is_comment = table[0].str.match(r"#(?!\d|[A-Z/0]+[!?]?$)")  # Not device #1, nor a spreadsheet's #REF!.
+    table = table[~is_header & ~is_comment & (table != "").any(axis=1)]
+    if table.empty:
+        raise InputError(f"no readings below the header on line {skipped + 1}")
     spilled = table.pop(len(header))
     refuse(spilled, spilled != "", "lies past the last column of the header")
     names = [name for name in header if name]
@@ -73,17 +75,18 @@ def read_table(path: Path, is_time: Callable[[str], bool]) -> pd.DataFrame:
 
 def _find_header(lines: list[str], is_time: Callable[[str], bool]) -> tuple[str, int, list[str]]:
     """Return the separator, the lines above the header, and the header: the fullest row that heads times."""
-    found, width = None, 1
+    found, best = None, (2, 0)
     for separator in ",;\t| ":
         if found and separator == " ":
             break
         split = (next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in lines)
         rows = [(at, [cell.strip() for cell in row]) for at, row in enumerate(split) if "".join(row).strip()]
         for place, (at, row) in enumerate(rows):
-            below = next((later for _, later in rows[place + 1 :] if not later[0].startswith("#")), [])
-            pairs = zip(row, below, strict=False)
-            if sum(map(bool, row)) > width and any(is_time(n) and _STARTS_AS_TIME.match(c) for n, c in pairs):
-                found, width = (separator, at, row), sum(map(bool, row))
+            columns = [index for index, name in enumerate(row) if is_time(name)]
+            below = [later for _, later in rows[place + 1 : place + 6]]
+            times = sum(any(_STARTS_AS_TIME.match("".join(r[c : c + 1])) for c in columns) for r in below)
+            if times and (rank := (sum(map(bool, row)), times / len(below))) > best:
+                found, best = (separator, at, row), rank
     if found is None:
         raise InputError(
             "found no header with a column of times and readings below it. Line 1 is "
@@ -109,7 +112,7 @@ def numbers(cells: pd.Series) -> pd.Series:
         return cells.mask(cells == "").astype(float)
     except ValueError:
         plain = cells.str.replace("−", "-").str.replace(
-            r"(?i)\s*dbm?$|(?<=\d)[\s'’](?=\d{3}\b)", "", regex=True
+            r"(?i)\s*(dbm?|s)$|(?<=\d)[\s'’](?=\d{3}\b)", "", regex=True
         )
     commas = plain[plain.str.fullmatch(r"[-+]?[\d.]*,[\d,.]+([eE][-+]?\d+)?")]
     if commas.str.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?").all():
@@ -121,15 +124,18 @@ def numbers(cells: pd.Series) -> pd.Series:
     return pd.to_numeric(plain.str.replace(",", "."), errors="coerce").astype(float)
 
 
-def seconds(cells: pd.Series, unit: str | None, date_format: str | None) -> pd.Series:
-    """Return the seconds since the earliest of a column of numbers, epochs, times of day or dates."""
+def seconds(cells: pd.Series, unit: str | None, date_format: str | None, unit_hint: str) -> pd.Series:
+    """Return the seconds since the earliest of a column of numbers, epochs, times of day or dates.
+
+    `unit` and `date_format` are the user's settings, and `unit_hint` is from the log's row of units.
+    """
     if date_format:
         times = _dates(cells, date_format)
     elif cells.head(HEAD_LINES).str.fullmatch(r"(19|20)\d{12}").all():
         times = _dates(cells, "%Y%m%d%H%M%S")
     elif numbers(cells.head(HEAD_LINES).str.replace(",", "")).notna().mean() >= 0.5:
         times = numbers(cells)
-        times = (times - times.min()) * _unit_s(str(cells.name), times.median(), unit)
+        times = (times - times.min()) * _unit_s(f"{cells.name} {unit_hint}", times, unit)
     elif re.fullmatch(r"\d+:\d\d:\d\d([.,]\d+)?", cells.iloc[0]):
         times = pd.to_timedelta(cells.str.replace(",", "."), errors="coerce").dt.total_seconds()
         times += 86_400 * (times.diff() / -86_400).round().fillna(0).cumsum()  # Past midnight.
@@ -141,10 +147,11 @@ def seconds(cells: pd.Series, unit: str | None, date_format: str | None) -> pd.S
     return times - times.min()
 
 
-def _unit_s(name: str, typical: float, unit: str | None) -> float:
+def _unit_s(name: str, times: pd.Series, unit: str | None) -> float:
+    typical = times.median()
     named = (key for key, (_, names) in _TIME_UNITS.items() if re.search(rf"\b({names})\b", words(name)))
     epochs = (key for key in ("ns", "us", "ms") if typical * _TIME_UNITS[key][0] > 1e8)
-    spreadsheet_day = "date" in words(name) and 2e4 < typical < 8e4
+    spreadsheet_day = 2e4 < typical < 8e4 and ("date" in words(name) or times.max() - times.min() < 1)
     return _TIME_UNITS[unit or next(named, None) or next(epochs, "day" if spreadsheet_day else "s")][0]
 
 
@@ -159,14 +166,19 @@ def _dates_as_written(cells: pd.Series) -> pd.Series:
     if re.match(r"\d{4}[-/.]\d\d?[-/.]\d", first):
         times = _dates(cells.str.replace(",", ".").str.removesuffix(" UTC"), "ISO8601")
         return _dates(cells, "mixed") if times.isna().mean() > 0.5 else times
+    refuse(cells, cells.head(1).str.count(r"\d+") < 2, "is not a time")
+    orders = (True,) if re.match(r"\d+\.\d+\.\d", first) else (False, True)  # 31.01.2024 has one reading.
     short = cells.head(1).str.fullmatch(r"\d+:[\d.,]+")
     refuse(cells, short, "may be hours or minutes: set channel.trace_date_format, such as %M:%S.%f")
     with warnings.catch_warnings(action="ignore"):  # pandas warns when a date allows one order only.
-        forms = [guess_datetime_format(first, dayfirst=day_first) for day_first in (False, True)]
-        readings = [_dates(cells, form or "mixed", day_first) for day_first, form in enumerate(forms)]
+        forms = [guess_datetime_format(first, dayfirst=day_first) for day_first in orders]
+        readings = [
+            _dates(cells, form or "mixed", day_first) for day_first, form in zip(orders, forms, strict=True)
+        ]
         if all(times.isna().any() for times in readings):  # Such as fractions of a second on some lines only.
-            readings = [_dates(cells, "mixed", day_first) for day_first in (False, True)]
-    one, other = sorted(readings, key=lambda times: times.isna().sum())
+            readings = [_dates(cells, "mixed", day_first) for day_first in orders]
+    readings.sort(key=lambda times: times.isna().sum())
+    one, other = readings[0], readings[-1]
     if other.notna().all():
         why = "may have the day or the month first: set channel.trace_date_format, such as %d/%m/%Y %H:%M:%S"
         refuse(cells, one.diff().fillna(0) != other.diff().fillna(0), why)
