@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from joulefl.core.records import Vector
 
 #: Weights that are handled at once, so that the work stays in the processor's cache.
-CHUNK = 1 << 15
+CHUNK = 1 << 17
+UNIT = np.float32(2.0**-32)
 
 
 def chunks(length: int) -> Iterator[slice]:
@@ -31,8 +32,8 @@ def _table() -> NDArray[np.int32]:
     return _words("joulefl dither", CHUNK)
 
 
-def dither(seed: int, chunk: slice) -> Vector:
-    """Return the dither of one of the `chunks`, uniform on [-1/2, 1/2].
+def dither_words(seed: int | str, chunk: slice) -> NDArray[np.int32]:
+    """Return the dither of one of the `chunks`, in units of `UNIT`.
 
     A fixed random table goes through ``a·t + b mod 2³²``, with a and b drawn for this seed and chunk.
     That makes the values pairwise independent, which is all that a mean and a variance depend on.
@@ -40,6 +41,11 @@ def dither(seed: int, chunk: slice) -> Vector:
     keys = _words(f"{seed} {chunk.start}", 2)
     words = _table()[: chunk.stop - chunk.start] * keys[0]
     words += keys[1]
-    values = words.astype(np.float32)
-    values *= np.float32(2.0**-32)
+    return words
+
+
+def dither(seed: int | str, chunk: slice) -> Vector:
+    """Return the dither of one of the `chunks`, uniform on [−1/2, 1/2]."""
+    values = dither_words(seed, chunk).astype(np.float32)
+    values *= UNIT
     return values

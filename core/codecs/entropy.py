@@ -1,51 +1,145 @@
-"""Dithered quantization with one step, and entropy-coded indices."""
+"""Dithered quantization with one step, as fine as the budget allows, and entropy-coded indices."""
 
 import struct
 from typing import Any
 
 import numpy as np
-import zstandard
+from numpy.typing import NDArray
 
+from joulefl.core.codecs import levels
 from joulefl.core.codecs.base import Codec
-from joulefl.core.codecs.dither import chunks, dither
+from joulefl.core.codecs.dither import UNIT, chunks, dither, dither_words
+from joulefl.core.codecs.frames import Frame, read_frame
+from joulefl.core.codecs.rate import choose_step, round_to_step
 from joulefl.core.errors import PayloadError
 from joulefl.core.records import Vector
 
+MIN_BITS, MAX_BITS = 0.1, 16.0
+#: No budget is smaller than this.
+MIN_BYTES = 32
+#: Weights that share one λ.
+BLOCK = 4096
+_WHOLE_SHARE = 128
+
+# A payload's first byte is 8 times its width, plus its attempt. Width 0 means frames.
+_ATTEMPTS = 8
+_HEADER = struct.Struct("<Bf")
+_ZEROS = _HEADER.pack(0, 0.0)
+
+
+def budget_bytes(weights: int, bits: Any) -> Any:
+    """Return the most bytes that `weights` values may take at `bits` each."""
+    return np.maximum(np.ceil(weights * bits / 8), MIN_BYTES)
+
 
 class EntropyCodec(Codec):
-    """The finest step whose indices fit the budget."""
+    """Any budget from 0.1 to 16 bits a weight, never exceeded.
+
+    With a dither d uniform on [−1/2, 1/2], the index of x is ``q = round(x/Δ + d)`` and its estimate is
+    ``Δ·(q − λ·d)``, which is unbiased for any λ. Subtracting all the dither (λ = 1) leaves a variance of
+    Δ²/12. Subtracting none leaves Δ²·v, where v is the mean of f·(1 − f) and f the fractional part of x/Δ;
+    that is far less when most of x is small beside Δ. The best is λ = 6v, with Δ²·(v − 3v²), so each block
+    of weights carries its own.
+    """
 
     encode_cycles_per_weight = 25.0
     decode_cycles_per_weight = 8.0
     widths = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 
     def nearest_width(self, bits: float) -> float:
-        return min(max(bits, 0.1), 16.0)
+        return min(max(bits, MIN_BITS), MAX_BITS)
 
     def payload_bits(self, bits: Any) -> Any:
-        return 8 * np.maximum(np.ceil(self.weights * bits / 8), 32)
+        return 8 * budget_bytes(self.weights, bits)
 
     def encode(self, vector: Vector, bits: float, seed: int) -> bytes:
-        noise = np.concatenate([dither(seed, chunk) for chunk in chunks(self.weights)])
-        step = float(np.abs(vector).mean()) * 4 / bits / 2**bits + 1e-30
-        while True:
-            indices = np.rint(vector / np.float32(step) + noise).astype("<i4")
-            zigzag = (indices << 1) ^ (indices >> 31)
-            payload = struct.pack("<f", step) + zstandard.compress(
-                zigzag.view(np.uint8).reshape(-1, 4).T.tobytes(), 1
-            )
-            if 8 * len(payload) <= self.payload_bits(bits) or not indices.any():
-                return payload
-            step *= 1.4
+        return encode_within(vector, int(budget_bytes(self.weights, bits)), seed)
 
     def decode(self, payload: bytes, bits: float, seed: int) -> Vector:
-        try:
-            (step,) = struct.unpack_from("<f", payload)
-            planes = np.frombuffer(zstandard.decompress(payload[4:]), np.uint8).reshape(4, self.weights)
-        except (ValueError, struct.error, zstandard.ZstdError) as error:
-            raise PayloadError("the payload is damaged") from error
-        zigzag = planes.T.copy().view("<i4")[:, 0]
-        vector = ((zigzag >> 1) ^ -(zigzag & 1)).astype(np.float32)
-        if bits >= 1:
-            vector -= np.concatenate([dither(seed, chunk) for chunk in chunks(self.weights)])
-        return vector * np.float32(step)
+        return decode_weights(payload, self.weights, seed)
+
+
+def encode_within(vector: Vector, budget: int, seed: int) -> bytes:
+    """Return a payload of at most `budget` bytes.
+
+    Encoding the vector again whenever a payload came out too long would favour the dithers that round
+    toward zero. So what is encoded again is that payload's estimate, which keeps the mean exact.
+    """
+    vector = vector.astype(np.float32, copy=False)
+    for attempt in range(_ATTEMPTS):
+        payload = _attempt(vector, budget, seed, attempt)
+        if len(payload) <= budget:
+            return payload
+        vector = decode_weights(payload, len(vector), seed)
+    return _ZEROS  # values so near the end of float32 that no step is coarse enough
+
+
+def decode_weights(payload: bytes, weights: int, seed: int) -> Vector:
+    """Return the estimate of a vector of this length. Zero bytes after the payload are ignored."""
+    if len(payload) < _HEADER.size:
+        raise PayloadError("the payload is cut short")
+    mode, step = _HEADER.unpack_from(payload)
+    width, attempt = divmod(mode, _ATTEMPTS)
+    key = f"{seed}.{attempt}"
+    if 0 < width <= levels.MAX_WIDTH:
+        unit = levels.restore(payload[1 + levels.RANGE.size :], weights, width, key)
+        return levels.denormalize(unit, payload, 1)
+    if width or not 0 <= step <= levels.FLOAT_MAX:
+        raise PayloadError("the payload's header is damaged")
+    vector, offset = (np.empty if step else np.zeros)(weights, np.float32), _HEADER.size
+    for chunk in chunks(weights if step else 0):
+        offset = _read_chunk(payload, offset, dither_words(key, chunk), vector[chunk])
+        levels.rescale(vector[chunk], step)
+    if payload[offset:].strip(b"\0"):
+        raise PayloadError("the payload is too long")
+    return vector
+
+
+def _attempt(vector: Vector, budget: int, seed: int, attempt: int) -> bytes:
+    """Return a payload that is very likely within the budget."""
+    key, weights = f"{seed}.{attempt}", len(vector)
+    low, high = float(vector.min()), float(vector.max())
+    if low == high == 0:
+        return _ZEROS
+    # A Huffman table does not pay on a short vector, so a fixed width stands in when its step is finer.
+    width = min(8 * (budget - 1 - levels.RANGE.size) // weights, levels.MAX_WIDTH)
+    if weights > 64 or not width:
+        frame_bits = 8 * (budget - _HEADER.size - _blocks(weights))
+        step = choose_step(vector, max(high, -low), frame_bits * 0.8**attempt)
+        if not width or step * (2**width - 1) < high - low:
+            parts = (_write_chunk(vector[chunk], step, dither(key, chunk)) for chunk in chunks(weights))
+            return b"".join((_HEADER.pack(attempt, step), *parts))
+    unit = vector.copy()
+    return bytes([width * _ATTEMPTS + attempt]) + levels.normalize(unit) + levels.quantize(unit, width, key)
+
+
+def _write_chunk(values: Vector, step: float, noise: Vector) -> bytes:
+    return _shares(values, step).tobytes() + bytes(Frame(round_to_step(values, step, noise), noise))
+
+
+def _read_chunk(payload: bytes, offset: int, noise: NDArray[np.int32], out: Vector) -> int:
+    """Write a chunk's estimate, in steps, to `out`. Return where the next chunk starts."""
+    blocks, whole = _blocks(len(out)), len(out) // BLOCK
+    places, indices, end = read_frame(payload, offset + blocks, noise)
+    factors = np.frombuffer(payload, np.uint8, blocks, offset) * (-UNIT / _WHOLE_SHARE)
+    out[:] = noise
+    rows = out[: whole * BLOCK].reshape(whole, BLOCK)
+    rows *= factors[:whole, None]
+    out[whole * BLOCK :] *= factors[-1]
+    np.add.at(out, places, indices)
+    return end
+
+
+def _shares(values: Vector, step: float) -> NDArray[np.uint8]:
+    """Return each block's λ, in units of 1/`_WHOLE_SHARE`, from a sample of its values."""
+    stride = 1 if len(values) < BLOCK else 16
+    fractions = values[::stride] / np.float32(step)
+    fractions -= np.floor(fractions)
+    starts = np.arange(0, len(fractions), BLOCK // stride)
+    counts = np.minimum(len(fractions) - starts, BLOCK // stride)
+    variances = np.add.reduceat(fractions * (1 - fractions), starts) / counts
+    return np.rint(_WHOLE_SHARE * 6 * variances).astype(np.uint8)
+
+
+def _blocks(weights: int) -> int:
+    return -(-weights // BLOCK)

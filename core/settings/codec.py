@@ -2,7 +2,9 @@
 
 from typing import Annotated
 
-from joulefl.core.settings.base import Bits, Folded, Positive, Section, name_or_import_path
+from pydantic import Field
+
+from joulefl.core.settings.base import Bits, Folded, Section, name_or_import_path
 
 
 class CodecSettings(Section):
@@ -14,7 +16,7 @@ class CodecSettings(Section):
     """Charge the processor cycles of encoding and decoding."""
     subtractive: bool = True
     """For uniform: subtract the shared dither after decoding."""
-    range: Positive | None = None
+    range: Annotated[float, Field(ge=1e-30, le=1e30)] | None = None
     """For uniform: the papers' fixed range A. When unset, the range is fitted to each tensor."""
     downlink_bits: Bits = 32.0
     """Bits a weight for the model's changes on their way down. 32 sends the model itself."""
