@@ -67,26 +67,32 @@ class EmulatorService:
     def _parse(self, settings_json: str, trace_sha256: bytes) -> Scenario:
         """Return the caller's scenario, with our own files in the place of any that it names."""
         settings = json.loads(settings_json)
-        if not isinstance(settings, dict) or not all(
-            isinstance(settings.setdefault(section, {}), dict) for section in ("channel", "devices")
-        ):
-            raise InputError("settings_json must be an object with the tables of a scenario")
-        if "profile" in settings["devices"]:  # Validation would read it.
+        devices = settings.get("devices") if isinstance(settings, dict) else None
+        if isinstance(devices, dict) and "profile" in devices:  # Validation would read it.
             raise InputError("send the settings that devices.profile supplies, not the profile")
-        own = self._own.channel.model_dump()
-        for key in ("trace", "model"):
-            theirs = settings["channel"].get(key)
-            if theirs is None:
-                continue
-            if own.get(key) is None or PureWindowsPath(str(theirs)).name != PureWindowsPath(own[key]).name:
-                raise InputError(
-                    f"it was not started with channel.{key} = {theirs}, and opens only the files of its own "
-                    "scenario. Start it with the same scenario as the server"
-                )
-            settings["channel"][key] = own[key]
-        if trace_sha256 and trace_sha256 != self._trace_sha256:
-            raise InputError("its channel.trace differs from the server's file of that name")
-        return Scenario.model_validate(settings)
+        scenario = Scenario.model_validate(settings)
+        theirs, own = scenario.channel, self._own.channel
+        files: dict[str, Any] = {}
+        if theirs.trace is not None:
+            files["trace"] = _own_path("trace", theirs.trace, own.trace)
+            if trace_sha256 and trace_sha256 != self._trace_sha256:
+                raise InputError("its channel.trace differs from the server's file of that name")
+        if ":" in theirs.model:
+            files["model"] = _own_path("model", theirs.model, own.model)
+            if theirs.options != own.options:  # A plug-in may take one for a path.
+                raise InputError("it was started with other channel.options than the server")
+        return scenario.model_copy(update={"channel": theirs.model_copy(update=files)})
+
+
+def _own_path(key: str, theirs: str, own: str | None) -> str:
+    """Return our path for a caller's. Two machines keep a file in different folders, under one name."""
+    name = PureWindowsPath(theirs).name  # Either kind of slash.
+    if own is None or PureWindowsPath(own).name != name:
+        raise InputError(
+            f"it was not started with channel.{key} = {name}, and opens only the files of its own scenario. "
+            "Start it with the same scenario as the server"
+        )
+    return own
 
 
 def _guarded(method: Callable[[Any], Any], request_type: Any) -> grpc.RpcMethodHandler:

@@ -18,7 +18,7 @@ Record = TypeVar("Record", Bill, Decision, Work)
 
 def trace_sha256(scenario: Scenario) -> bytes:
     """Return the digest of the scenario's trace, or nothing if this machine has no such file."""
-    trace = getattr(scenario.channel, "trace", None)
+    trace = scenario.channel.trace
     if trace is None or not Path(trace).is_file():
         return b""
     with Path(trace).open("rb") as file:

@@ -10,6 +10,12 @@ from joulefl.core.connection import ADMISSION_SERVICE, CONNECT_TIMEOUT_S, Unreac
 from joulefl.core.credentials import SERVER, TOKEN, Credentials, load_credentials, new_key, save_credentials
 from joulefl.core.errors import InputError, JouleflError
 
+_FINAL = (
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.ALREADY_EXISTS,
+    grpc.StatusCode.FAILED_PRECONDITION,
+)
+
 
 class StaleCredentialsError(InputError):
     """The server does not know these credentials, though it might enrol their holder anew."""
@@ -37,7 +43,7 @@ def explain(error: grpc.RpcError, address: str) -> JouleflError:
     refusal = f"the server at {address} refused this device: {error.details()}"
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
         return StaleCredentialsError(refusal)
-    if error.code() in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.ALREADY_EXISTS):
+    if error.code() in _FINAL:
         return InputError(refusal)
     return UnreachableError(f"no connection to {address}: {error.details()}")
 

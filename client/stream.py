@@ -102,16 +102,19 @@ def _work(app: ClientApp, frames: Iterator[bytes], outbox: "SimpleQueue[bytes]")
         if instruction == "farewell":
             log.info("The run has ended")
             return
-        if not isinstance(instruction, Message):
+        if isinstance(instruction, Message):
+            outbox.put(flower_compat.pack_reply(answer(app, instruction, context)))
+        else:
             outbox.put(flower_compat.PONG)
-            continue
-        try:
-            outbox.put(flower_compat.pack_reply(app(instruction, context)))
-        except Exception as error:
-            outbox.put(flower_compat.pack_reply(Message(Error(0, str(error)[:500]), reply_to=instruction)))
-            if instruction.metadata.message_type == MessageType.QUERY:
-                # Its task, data or model does not fit this run. Let the server read why, then stop.
-                time.sleep(REDIAL_S)
-                raise
-            log.error("A round's work failed: %s", error, exc_info=not isinstance(error, InputError))
     raise UnreachableError("the server closed the connection")
+
+
+def answer(app: ClientApp, instruction: Message, context: Context) -> Message:
+    """Return the app's reply, or why it failed. The server decides whether the device may stay."""
+    try:
+        return app(instruction, context)
+    except Exception as error:
+        # If it could not join, the server sends the reason back as a refusal.
+        if not (isinstance(error, InputError) and instruction.metadata.message_type == MessageType.QUERY):
+            log.error("Could not answer the server: %s", error, exc_info=not isinstance(error, InputError))
+        return Message(Error(0, str(error)[:400] or type(error).__name__), reply_to=instruction)

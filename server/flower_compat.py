@@ -1,14 +1,12 @@
 """The server side's only imports of Flower's private or deprecated parts."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
 
 import grpc
 from flwr.app import Message, RecordDict
 from flwr.common import serde
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.proto import message_pb2, transport_pb2
-from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
 
 #: Asks a client to show that it is alive. Any answer will do.
@@ -24,16 +22,6 @@ def claim_identity() -> None:
             getattr(TaskIdentity, name)
         except RuntimeError:
             setattr(TaskIdentity, name, value)
-
-
-class ExchangeGrid(Grid):
-    """A `Grid` with only what a strategy needs: subclasses give `get_node_ids` and `send_and_receive`."""
-
-    def _unused(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("this grid offers only get_node_ids and send_and_receive")
-
-    set_run = create_message = push_messages = pull_messages = _unused
-    run = property(_unused)
 
 
 def stream_handler(

@@ -24,6 +24,7 @@ class Link:
         self._outbox: SimpleQueue[_Exchange | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._waiting: set[Future[bytes | None]] = set()
+        self._dismissal: str | None = None
         if not context.add_callback(self._end):
             self._end()
 
@@ -43,6 +44,11 @@ class Link:
         self._end()
         self._context.cancel()
 
+    def dismiss(self, reason: str) -> None:
+        """End an idle stream with a reason that tells the device not to dial again."""
+        self._dismissal = reason
+        self._end()
+
     def serve(self, answers: Iterator[bytes]) -> Iterator[bytes]:
         """Yield the frames to send, for as long as the stream lasts. gRPC runs this in the call's thread."""
         while exchange := self._outbox.get():
@@ -57,6 +63,8 @@ class Link:
                 self._waiting.remove(future)
                 future.set_result(answer)
             del exchange, frame, future, answer  # An idle link holds no copy of the model.
+        if self._dismissal:
+            self._context.abort(grpc.StatusCode.FAILED_PRECONDITION, self._dismissal)
 
     def _end(self) -> None:
         with self._lock:

@@ -16,6 +16,7 @@ from joulefl.core.credentials import Credentials
 from joulefl.server import flower_compat
 from joulefl.server.admission import Admission
 from joulefl.server.authority import Authority
+from joulefl.server.exchange import ExchangeGrid
 from joulefl.server.link import Link
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ def max_reply_bytes(model_values: int) -> int:
     return min(8 * model_values + 2**20, 2**31 - 1)
 
 
-class StreamGrid(flower_compat.ExchangeGrid):
+class StreamGrid(ExchangeGrid):
     """Listens for the devices of these `names`. Each connection is a new node, and a name has at most one.
 
     Use it in a ``with`` block. Devices redial after the block, unless `finish` told them not to.
@@ -106,6 +107,11 @@ class StreamGrid(flower_compat.ExchangeGrid):
             elif (frame := answer.result()) is not None and not self._is_revoked(link):
                 replies.append(flower_compat.unpack_reply(frame, message))
         return replies
+
+    def dismiss(self, node_id: int, reason: str) -> None:
+        """Send an idle node away for good. Its client prints the reason and exits."""
+        if link := self._links.get(node_id):
+            link.dismiss(reason[:500])
 
     def finish(self) -> None:
         """Tell every device, and any that still joins, that the run is over."""

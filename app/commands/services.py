@@ -77,9 +77,11 @@ def emulator(
 ) -> None:
     """Serve channels and bills to a server, until stopped. It opens only the files that SCENARIO names."""
     loaded = scenario_from(scenario, assignments, seed)
+    from joulefl.core.connection import split_address
     from joulefl.core.credentials import EMULATOR, load_credentials
 
     own = load_credentials(credentials, EMULATOR)
+    split_address(listen)
     from joulefl.channel_emulator.service import start_emulator
 
     _stop_on_sigterm()
@@ -119,8 +121,6 @@ def server(
     """Run a scenario on the devices that connect."""
     if runs and (out or resume):
         raise InputError("--runs picks the folder and resumes by itself: leave out --out and --resume")
-    if resume and not out:
-        raise InputError("--resume needs the run folder, as --out")
     loaded = scenario_from(scenario, assignments, seed)
     from joulefl.core.connection import split_address
     from joulefl.core.credentials import SERVER, load_credentials
@@ -129,14 +129,16 @@ def server(
     split_address(listen)
     from joulefl.core.loader import parse_overrides
     from joulefl.lab.served import serve
-    from joulefl.server.folder import new_folder
+    from joulefl.server.console import ProgressBar, describe
+    from joulefl.server.folder import latest_folder, new_folder
     from joulefl.server.hooks import Hook
     from joulefl.server.reload import TargetReload, resumed
     from joulefl.server.series import next_run
 
     if runs:
         loaded, out, resume = next_run(loaded, runs)
-    elif out and resume:
+    elif resume:
+        out = out or latest_folder(Path("runs"), loaded)
         loaded = resumed(loaded, out)
     out = out or new_folder(Path("runs"), Path(scenario).stem)
     hooks: list[Hook] = [TargetReload(scenario, parse_overrides(assignments or ()))]
@@ -147,9 +149,13 @@ def server(
 
             hooks.append(stack.enter_context(Metrics(metrics)))
         try:
-            serve(loaded, listen, own, out=out, resume=resume, emulator=emulator, hooks=hooks)
+            with ProgressBar() as bar:
+                summary = serve(
+                    loaded, listen, own, out=out, resume=resume, emulator=emulator, hooks=[*hooks, bar]
+                )
         except KeyboardInterrupt:
             raise JouleflError(f"stopped. Continue with --out {out} --resume") from None
+        typer.echo(describe(summary, out))
         with suppress(KeyboardInterrupt):
             time.sleep(linger)
 
