@@ -1,7 +1,9 @@
 """The settings in words, from the scenario model: the file that `init` writes, and the reference page."""
 
+import sys
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import tomli_w
@@ -39,7 +41,7 @@ def _toml(value: Any) -> str:
 
 
 def commented_scenario(preset: str) -> str:
-    """Return a scenario file in which the preset's own settings are live, and the defaults are commented out."""
+    """Return a scenario file: the preset's own settings are live, and the defaults commented out."""
     scenario, own = load_scenario(preset), read_settings(preset)
     lines = [
         f"# A joulefl scenario, from the preset {preset}.",
@@ -72,3 +74,9 @@ def reference_page() -> str:
             lines.append(f"| `{name}` | {default} | {meaning} |")
         lines.append("")
     return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    page = Path(sys.argv[1])
+    introduction = page.read_text(encoding="utf-8").partition("## `[")[0]
+    page.write_text(introduction + reference_page(), encoding="utf-8")

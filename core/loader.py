@@ -119,7 +119,10 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
     for name, value in table.items():
         key = f"{prefix}{name}"
         key = key if ".options." in key else key.lower().replace("-", "_")
-        flat |= flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value}
+        new = flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value}
+        if twice := flat.keys() & new.keys():
+            raise InputError(f"{min(twice)} is set twice: letter case does not tell keys apart")
+        flat |= new
     return flat
 
 

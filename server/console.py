@@ -40,21 +40,17 @@ class ProgressBar(Hook):
         if line[name] is not None:
             self._metric = f"  {name} {line[name]:.3f}"
         done = max(totals.rounds / run.rounds, run.stop_at_target * totals.time_s / strategy.targets.within_s)
-        text = f"round {totals.rounds}{self._metric}  {totals.energy_j:.3g} J  latency {line['latency_s'] * 1e3:.0f} ms"
+        latency_ms = line["latency_s"] * 1e3
+        text = f"round {totals.rounds}{self._metric}  {totals.energy_j:.3g} J  latency {latency_ms:.0f} ms"
         self._progress.update(self._task, completed=min(done, 1.0), description=text)
 
 
 def describe(summary: Summary, folder: Path) -> str:
     """Return the few lines that close a run."""
-    source = summary["energy_source"]
+    verb, time_s, energy_j = "Did not reach", summary["time_s"], summary["energy_j"]
     if summary["reached"]:
-        lines = [
-            f"Reached the target in {summary['time_to_target_s']:.3g} s, on {summary['energy_to_target_j']:.3g} J ({source})."
-        ]
-    else:
-        lines = [
-            f"Did not reach the target in {summary['time_s']:.3g} s, on {summary['energy_j']:.3g} J ({source})."
-        ]
+        verb, time_s, energy_j = "Reached", summary["time_to_target_s"], summary["energy_to_target_j"]
+    lines = [f"{verb} the target in {time_s:.3g} s, on {energy_j:.3g} J ({summary['energy_source']})."]
     if summary["limit"]:
         lines.append(summary["limit"])
     name = "msd_db" if "msd_db" in summary else "test_accuracy"

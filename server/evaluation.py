@@ -52,7 +52,7 @@ class Evaluation:
     def from_devices(
         self, problem: Problem, round_number: int, plan: Decision, harvest: Harvest
     ) -> tuple[Score | None, float]:
-        """Return the estimate in the replies, if the devices make it, and its energy at their chosen clocks."""
+        """Return the estimate in the replies, if there is one, and its energy at the chosen clocks."""
         fresh = self.samples_for_each(round_number, plan)
         if not fresh and self._source != "training":
             return None, 0.0
@@ -66,7 +66,7 @@ class Evaluation:
         )
 
     def on_server(self, round_number: int, values: Vector, targets: Targets) -> tuple[Score | None, float]:
-        """Return the server's estimate, and its energy at the slowest clock that ends before the next is due."""
+        """Return the server's estimate, and its energy at the slowest clock that ends before the next."""
         score = self._trainer.validate(values, round_number)
         if score is None:
             return None, 0.0

@@ -6,7 +6,7 @@ from flwr.serverapp import Grid
 
 
 class ExchangeGrid(Grid):
-    """A grid that only lists its nodes and exchanges messages with them, which is all that a strategy does."""
+    """A grid that only lists its nodes and exchanges messages with them: all that a strategy needs."""
 
     def _unsupported(self, *arguments: Any, **options: Any) -> NoReturn:
         raise NotImplementedError("this grid offers only get_node_ids and send_and_receive")

@@ -52,7 +52,8 @@ class RunFolder:
         for key in sorted(stored.keys() & asked.keys()):
             if stored[key] != asked[key]:
                 raise InputError(
-                    f"{self.path} holds a run of another scenario: its {key} is {stored[key]}, not {asked[key]}"
+                    f"{self.path} holds a run of another scenario: "
+                    f"its {key} is {stored[key]}, not {asked[key]}"
                 )
 
     def open(self) -> dict[str, State] | None:

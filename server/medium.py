@@ -11,6 +11,8 @@ from joulefl.allocator.base import Policy, Problem
 from joulefl.core import cost
 from joulefl.core.messages import Hello, TrainReply
 from joulefl.core.records import Bill, Bools, Decision, Emulator, Floats, Observation, State, Work
+from joulefl.server.hardware import with_device
+from joulefl.server.roster import Roster
 
 
 class EmulatedMedium:
@@ -26,10 +28,10 @@ class EmulatedMedium:
 
     def join(self, device: int, hello: Hello) -> None:
         """Take note of a device that has just joined."""
-        if self.problem.samples[device] != hello.samples:
-            samples = self.problem.samples.copy()
-            samples[device] = hello.samples
-            self.problem = replace(self.problem, samples=samples)
+        self.problem = with_device(self.problem, device, hello)
+
+    def prepare(self, grid: Grid, roster: Roster) -> None:
+        """Called before each round. A real network is probed here."""
 
     def observe(self, blank: Observation, downlink_bits: Floats, policy: Policy, state: State) -> Observation:
         """Fill in an observation that holds only the round, the time, the targets and who is connected."""
@@ -51,7 +53,7 @@ class EmulatedMedium:
         return replace(seen, delay_s=downlink_bits * seen.online.sum() / np.maximum(whole_band_bps, 1.0))
 
     def outages(self, decision: Decision) -> Bools:
-        """Return, over the chosen, whose rate is above the true capacity at the power that it was told to use."""
+        """Return, over the chosen, whose rate is above the true capacity at its transmit power."""
         return self._actual_gain[decision.devices] < self._told_gain[decision.devices]
 
     def settle(
@@ -60,6 +62,10 @@ class EmulatedMedium:
         """Return the work as it is to be logged, and its bill. `replies` and `nodes` are keyed by device."""
         work = replace(work, ris_elements_on=self._elements_on)
         return work, self._emulator.charge(self.problem.scenario, work)
+
+    def elapsed_s(self, bill: Bill) -> float:
+        """Return how far the round moves the run's clock."""
+        return float(bill.latency_s)
 
     def state(self) -> State:
         return {}

@@ -22,7 +22,7 @@ _MOMENTS = {"adam": 2, "adagrad": 1, "momentum": 1, "sgd": 0, "fedavg": 0}
 
 
 class GlobalModel:
-    """Steps one flat vector with torch's functional optimizers, whose state a checkpoint can hold as arrays."""
+    """Steps one flat vector with torch's functional optimizers, whose state is plain arrays."""
 
     def __init__(self, scenario: Scenario, layout: Layout, values: Vector) -> None:
         self._settings = settings = scenario.optimizer
@@ -37,7 +37,7 @@ class GlobalModel:
         self._step_scale = np.repeat(scales.astype(np.float32), layout.sizes)
 
     def step(self, gradient: Vector, buffers: Vector, samples: int) -> None:
-        """Step along the gradient of `samples` samples. The buffers are replaced: no optimizer touches them."""
+        """Step along the gradient of `samples` samples. The buffers are simply replaced."""
         # Scaling both the gradient and the step by the root of the samples keeps the second moment level,
         # and lets each sample move the weights equally far in a small round and in a large one.
         reference = self._settings.reference_samples if self._settings.name in _ADAPTIVE else 0

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
@@ -33,6 +34,9 @@ from joulefl.server.roster import Roster
 from joulefl.server.totals import Totals
 from joulefl.tasks import make_trainer
 from joulefl.tasks.base import Trainer
+
+if TYPE_CHECKING:
+    from joulefl.server.measured import MeasuredMedium
 
 log = logging.getLogger(__name__)
 
@@ -133,6 +137,7 @@ class JouleStrategy(Strategy):
             if change.round == server_round:
                 new = change.model_dump(include=set(Targets.model_fields), exclude_none=True)
                 self.targets = self.targets.model_copy(update=new)
+        self.medium.prepare(grid, self.roster)
         if self._policy.problem is not self.problem:
             self._policy = self._make_policy(self.problem)
         online, zeros = (
@@ -208,7 +213,7 @@ class JouleStrategy(Strategy):
         test = self.test(grid, number, final=False) if self._evaluation.due(number) else None
         line = {
             "round": number,
-            "time_s": self.totals.time_s + float(bill.latency_s),
+            "time_s": self.totals.time_s + self.medium.elapsed_s(bill),
             self.trainer.metric_name: test.value if test else None,
             "test_samples": test.samples if test else None,
             "estimate": estimate.value if estimate else None,
@@ -299,9 +304,9 @@ class JouleStrategy(Strategy):
         self.targets = Targets(**state["targets"])
 
 
-def _make_medium(problem: Problem, emulator: Emulator) -> EmulatedMedium:
+def _make_medium(problem: Problem, emulator: Emulator) -> "EmulatedMedium | MeasuredMedium":
     if problem.scenario.network.real:
         from joulefl.server.measured import MeasuredMedium
 
-        return MeasuredMedium(problem, emulator)
+        return MeasuredMedium(problem)
     return EmulatedMedium(problem, emulator)

@@ -114,9 +114,7 @@ def _binding_limit(totals: Totals, targets: Targets) -> str:
     if mean_s > _LATENCY_TOLERANCE * targets.latency_s:
         return f"targets.latency_s binds: rounds took {mean_s:.3g} s on average, against {targets.latency_s:g} s."
     if totals.clock_share > _NEAR_FULL_CLOCK * totals.uploads:
-        return (
-            f"The devices' clocks bind: even near full speed they could not finish in {targets.within_s:g} s."
-        )
+        return f"The devices' clocks bind: near full speed, {targets.within_s:g} s was still too short."
     if not totals.reached and totals.time_s < targets.within_s:
         return f"run.rounds binds: the run ended after {totals.rounds} rounds, with time still left."
     if totals.reached:

@@ -1,0 +1,196 @@
+"""One round through the strategy, the Flower messages and the client app."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from flwr.app import ConfigRecord, Message, RecordDict
+from runs import CNN, LMS, run
+
+from joulefl.allocator import POLICIES
+from joulefl.client.app import make_client_app
+from joulefl.core.loader import load_scenario
+from joulefl.core.messages import RECORD
+from joulefl.core.records import Layout
+from joulefl.lab.grid import InProcessGrid
+from joulefl.server.model import GlobalModel
+from joulefl.server.strategy import JouleStrategy
+
+
+class TamperedGrid(InProcessGrid):
+    """Passes each round's replies through `tamper`."""
+
+    def __init__(self, strategy, tamper):
+        super().__init__(make_client_app(trainer=strategy.trainer), strategy.scenario.devices.count)
+        self.tamper = tamper
+
+    def send_and_receive(self, messages, *, timeout=None):
+        replies = super().send_and_receive(messages)
+        return self.tamper(replies) if messages[0].metadata.message_type == "train" else replies
+
+
+def play(overrides, tamper=list, rounds=5):
+    strategy = JouleStrategy(load_scenario("mnist", overrides))
+    grid = TamperedGrid(strategy, tamper)
+    strategy.admit(grid, 1.0)
+    return strategy, [strategy.play_round(grid) for _ in range(rounds)]
+
+
+def check_line(line, noise_w_per_hz=10**-20.4):
+    server, seconds = line["server"], []
+    for d in line["devices"]:
+        snr = 2 ** (d["rate_bps"] / d["bandwidth_hz"]) - 1
+        assert d["tx_power_w"] == pytest.approx(snr * d["bandwidth_hz"] * noise_w_per_hz / d["gain"])
+        upload_s = d["payload_bits"] / d["rate_bps"]
+        compute_j = d["kappa"] * d["cycles"] * d["freq_hz"] ** 2
+        assert d["energy_j"] == pytest.approx(compute_j + d["tx_power_w"] * upload_s + d["downlink_energy_j"])
+        seconds.append(d["downlink_s"] + d["cycles"] / d["freq_hz"] + upload_s)
+    assert server["energy_j"] == pytest.approx(server["kappa"] * server["cycles"] * server["freq_hz"] ** 2)
+    busy_s = max(seconds) + server["cycles"] / server["freq_hz"] if seconds else line["latency_limit_s"]
+    assert line["latency_s"] == pytest.approx(busy_s)
+    assert line["idle_energy_j"] == pytest.approx(line["idle_power_w"] * line["latency_s"])
+    parts_j = sum(d["energy_j"] for d in line["devices"]) + server["energy_j"] + line["idle_energy_j"]
+    assert line["energy_j"] == pytest.approx(parts_j)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_every_joule_and_second_follows_from_its_line(policy):
+    unlike = {"devices.kappa": [1e-27, 2e-27], "devices.idle_power_w": 0.5, "devices.rx_power_w": 0.1}
+    result = run(CNN, unlike | {"policy.name": policy, "run.rounds": 2, "codec.charge_downlink": True})
+    for line in result.rounds:
+        check_line(line)
+        assert line["idle_power_w"] == 1.5
+    assert any(d["downlink_s"] > 0 for line in result.rounds for d in line["devices"])
+    assert result.summary["energy_j"] == pytest.approx(sum(line["energy_j"] for line in result.rounds))
+
+
+def test_the_same_seed_gives_the_same_run_and_another_seed_does_not():
+    first = run(CNN, seed=1).rounds
+    assert run(CNN, seed=1).rounds == first
+    assert run(CNN, seed=2).rounds != first
+
+
+def test_the_order_of_replies_changes_nothing():
+    (ordered, lines), (shuffled, other_lines) = play(LMS), play(LMS, lambda replies: replies[::-1])
+    assert lines == other_lines
+    assert np.array_equal(ordered.model.weights, shuffled.model.weights)
+
+
+def with_fields(**fields):
+    def tamper(replies):
+        for key, value in fields.items():
+            replies[0].content[RECORD][key] = value
+        return replies
+
+    return tamper
+
+
+def emptied(replies):
+    replies[0].content = RecordDict({"other": ConfigRecord({})})
+    return replies
+
+
+@pytest.mark.parametrize(
+    ("tamper", "failure"),
+    [
+        (lambda replies: replies[1:], "timeout"),
+        (with_fields(round=999), "timeout"),
+        (emptied, "malformed"),
+        (with_fields(gradient=b"123"), "malformed"),
+        (with_fields(buffers=b"1234"), "malformed"),
+        (with_fields(loss_rms="high"), "malformed"),
+        (with_fields(loss_rms=math.inf), "non-finite"),
+        (with_fields(gradient=np.full(20, 1e30, "<f4").tobytes()), "non-finite"),
+    ],
+)
+def test_a_bad_reply_is_charged_and_counted_but_never_reaches_the_model(tamper, failure):
+    settings = LMS | {"codec.name": "none"}
+    strategy, lines = play(settings, tamper, rounds=2)
+    without, _ = play(settings, lambda replies: replies[1:], rounds=2)
+    assert np.array_equal(strategy.model.weights, without.model.weights)
+    for line in lines:
+        check_line(line)
+        assert [d.get("failure") for d in line["devices"][:2]] == [failure, None]
+        assert line["devices"][0]["energy_j"] > 0
+    assert strategy.totals.failures == 2
+
+
+def test_nan_gradients_leave_the_model_unchanged(monkeypatch):
+    strategy = JouleStrategy(load_scenario("mnist", LMS))
+    train = strategy.trainer.train
+    monkeypatch.setattr(strategy.trainer, "train", lambda values, *rest: train(values * np.nan, *rest))
+    grid = TamperedGrid(strategy, list)
+    strategy.admit(grid, 1.0)
+    line = strategy.play_round(grid)
+    assert {device["failure"] for device in line["devices"]} == {"non-finite"}
+    assert np.array_equal(strategy.model.weights, strategy.trainer.initial_values())
+
+
+def test_rounds_with_nobody_admitted_are_logged_and_explained():
+    result = run(LMS, {"devices.tx_power_max_w": 1e-15, "devices.idle_power_w": 1.0, "run.rounds": 3})
+    for line in result.rounds:
+        assert (line["devices"], line["latency_s"]) == ([], 0.05)
+        assert line["energy_j"] == pytest.approx(9 * 0.05)
+    assert (result.summary["reached"], result.summary["mean_latency_s"]) == (False, None)
+    assert "no device was ever admitted" in result.summary["limit"]
+
+
+def test_a_latency_limit_that_cannot_be_met_is_named():
+    summary = run(LMS, {"targets.latency_s": 1e-5, "targets.msd_db": -150}).summary
+    assert not summary["reached"]
+    assert "targets.latency_s binds" in summary["limit"]
+
+
+@pytest.mark.parametrize("source", ["server", "clients", "training"])
+def test_each_source_gives_estimates_and_only_training_is_free(source):
+    result = run(CNN, {"evaluation.source": source, "run.rounds": 2})
+    assert 0 <= result.rounds[1]["estimate"] <= 1
+    assert (result.summary["validation_energy_j"] == 0) == (source == "training")
+
+
+def test_validation_changes_neither_weights_nor_buffers():
+    quiet, _ = play(CNN | {"evaluation.every_rounds": 0}, rounds=2)
+    for source in ("server", "clients"):
+        watched, _ = play(CNN | {"evaluation.source": source, "evaluation.every_rounds": 1}, rounds=2)
+        assert np.array_equal(watched.model.scored_values(), quiet.model.scored_values())
+
+
+def test_a_change_of_target_takes_effect_in_its_round():
+    rounds = run(LMS, {"changes": [{"round": 3, "latency_s": 0.1}], "run.rounds": 4}).rounds
+    assert [line["latency_limit_s"] for line in rounds] == [0.05, 0.05, 0.1, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("adam", lambda weights: torch.optim.Adam(weights, lr=0.1, betas=(0.5, 0.99))),
+        ("sgd", lambda weights: torch.optim.SGD(weights, lr=0.1)),
+        ("momentum", lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.5)),
+        ("adagrad", lambda weights: torch.optim.Adagrad(weights, lr=0.1)),
+    ],
+)
+def test_without_its_schedule_each_optimizer_equals_torch(name, make):
+    plain = {"name": name, "learning_rate": 0.1, "momentum": 0.5, "second_moment": 0.99, "warmup_steps": 0}
+    plain |= {"decay_steps": 0, "fan_in_power": 0, "reference_samples": 0, "average": 0}
+    start, *gradients = np.random.default_rng(0).normal(size=(6, 7)).astype(np.float32)
+    model = GlobalModel(load_scenario("mnist", {"optimizer": plain}), Layout({"w": (7,)}), start)
+    weights = torch.tensor(start, requires_grad=True)
+    reference = make([weights])
+    for gradient in gradients:
+        model.step(gradient, start[:0], samples=3)
+        weights.grad = torch.tensor(gradient)
+        reference.step()
+    np.testing.assert_allclose(model.scored_values(), weights.detach().numpy(), atol=1e-6)
+
+
+def test_a_node_that_claims_a_taken_name_is_refused():
+    strategy = JouleStrategy(load_scenario("mnist", LMS))
+
+    class Twins(InProcessGrid):
+        def send_and_receive(self, messages: list[Message], *, timeout=None):
+            replies = super().send_and_receive(messages)
+            replies[-1].content[RECORD]["name"] = "device-1"
+            return replies
+
+    assert strategy.admit(Twins(make_client_app(trainer=strategy.trainer), 9), 1.0) == 8
