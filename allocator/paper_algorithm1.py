@@ -15,9 +15,9 @@ from joulefl.core.settings.run import Targets
 
 #: The paper's ᾱ, for a scenario that sets no `targets.rate`.
 DEFAULT_RATE = 0.99
-#: Adaptive steps: of ln Q for an error of twice the target, and of Y, in devices' costs, for one too few.
+#: Adaptive steps: of ln Q for an error of twice the target, and of Y, in devices' costs, for no progress.
 _GAIN_Q = 0.05
-_GAIN_Y = 0.03
+_GAIN_Y = 0.05
 
 
 class Algorithm1(Lyapunov):
@@ -92,27 +92,24 @@ class Algorithm1(Lyapunov):
         return {"Q": 0.1 * unit / _error_target(targets), "Y": rate_backlog}
 
     def _moved(self, state: State, targets: Targets, error: float, rate: float) -> State:
-        """Return Q and Y after a round, within the range where they have an effect and Z can outbid them."""
-        settings, wanted, unit = self.settings, _error_target(targets), self._device_w(state, targets)
-        most = (
-            2
-            * settings.v
-            * self.latency.device_w(self.latency.saturation(targets.latency_s), targets.latency_s)
-        )
+        """Return Q and Y after a round, kept where they have an effect and Z can outbid them."""
+        settings, limit_s = self.settings, targets.latency_s
+        wanted_error, wanted_rate = _error_target(targets), targets.rate or DEFAULT_RATE
+        unit = self._device_w(state, targets)
+        most = 2 * settings.v * self.latency.device_w(self.latency.saturation(limit_s), limit_s)
+
         if settings.step_q is None:
-            growth = clip(_GAIN_Q / settings.v * (error / wanted - 1), -1.0, 5.0)
-            error_backlog = max(state["Q"], 1e-4 * settings.v * unit / wanted) * math.exp(growth)
+            growth = clip(_GAIN_Q / settings.v * (error / wanted_error - 1), -1.0, 5.0)
+            least_q, most_q = (share * settings.v * unit / wanted_error for share in (1e-4, 3.0))
+            error_backlog = min(max(state["Q"], least_q) * math.exp(growth), most_q)
         else:
-            error_backlog = state["Q"] + settings.step_q * (error - wanted)
-        step_y = settings.step_y or _GAIN_Y * unit / self._device_rate / max(self._device_rate, 1 - rate)
-        rate_backlog = state["Y"] + step_y * (rate - (targets.rate or DEFAULT_RATE))
+            error_backlog = clip(state["Q"] + settings.step_q * (error - wanted_error), 0.0, 1e100)
+
+        step_y = settings.step_y or _GAIN_Y * unit / self._device_rate / max(
+            self._device_rate, 1 - wanted_rate
+        )
         most_y = most / self._device_rate
-        return {
-            "Q": clip(
-                error_backlog, 0.0, min(most, 30 * settings.v * unit) / max(wanted, min(error, 10 * wanted))
-            ),
-            "Y": clip(rate_backlog, -most_y, most_y),
-        }
+        return {"Q": error_backlog, "Y": clip(state["Y"] + step_y * (rate - wanted_rate), -most_y, most_y)}
 
     def _step(self, count: int) -> float:
         """Return μ of (2), the step along the sum of `count` gradients."""

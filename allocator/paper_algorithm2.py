@@ -1,5 +1,7 @@
 """Algorithm 2 of the journal paper: allocation from estimates of the accuracy."""
 
+import math
+
 import numpy as np
 from scipy.special import expit
 
@@ -9,13 +11,14 @@ from joulefl.allocator.paper_pace import Pace
 from joulefl.allocator.paper_prices import Choice, Prices
 from joulefl.allocator.paper_queues import clip
 from joulefl.allocator.paper_solvers import exact
+from joulefl.core.progress import step_worth
 from joulefl.core.records import Decision, Feedback, Observation, State
 from joulefl.core.settings.run import Targets
 
 #: Adaptive steps, in devices' costs: of Q for a gap of 1, and of Y for a round that learns nothing.
 _GAIN_Q = 1.0
 _GAIN_Y_FOR_RATE = 0.3
-_GAIN_Y_FOR_DEADLINE = 0.05
+_GAIN_Y_FOR_DEADLINE = 0.1
 
 
 class Algorithm2(Lyapunov):
@@ -73,27 +76,36 @@ class Algorithm2(Lyapunov):
         state["Q"] = max(backlog, 0.0)
 
         if state["met"]:
-            return state | {"Y": 0.0}
-        if targets.rate is None:
-            step = settings.step_y or _GAIN_Y_FOR_DEADLINE * unit / (self._most_work * wanted)
-            growth = step * max(wanted - samples, -4 * wanted) if len(decision.devices) else 0.0
-        else:
+            return self.settled(observation, state | {"Y": 0.0}, targets.latency_s, again=not was_met)
+        if targets.rate is not None:
             step = settings.step_y or _GAIN_Y_FOR_RATE * unit / (self._most_work * targets.rate)
             growth = step * abs(gap) * (targets.rate - self.pace.rate(state)) if state["pooled"] else 0.0
+        elif settings.step_y is not None:
+            growth = settings.step_y * (wanted - samples)
+        else:
+            gain = _GAIN_Y_FOR_DEADLINE / settings.v if len(decision.devices) else 0.0
+            growth = self._growth(state, targets, gain * (1 - samples / wanted))
         state["Y"] = self._bounded_y(state["Y"] + growth, state, targets)
         woken = bool(was_met) and targets.rate is None
         return self.settled(observation, state, targets.latency_s, again=woken)
 
     def rehearsed(self, observation: Observation, plan: Decision, state: State, haste: float) -> State:
         targets = observation.targets
+        if state["met"]:
+            return {"Q": self._most_q(state, targets)}
         wanted = self.pace.wanted_samples(state, targets, observation.time_s)
-        shortfall = max(1 - self._samples(plan.batch.sum()) / wanted, -2.0)
-        step = 0.15 * haste * self._device_backlog(state, targets) / self._most_work
-        backlog = self._bounded_y(state["Y"] + step * shortfall, state, targets)
-        return {"Q": self._most_q(state, targets), "Y": backlog}
+        shortfall = 1 - self._samples(plan.batch.sum()) / wanted
+        backlog = state["Y"] + self._growth(state, targets, 0.15 * haste * shortfall)
+        return {"Q": self._most_q(state, targets), "Y": self._bounded_y(backlog, state, targets)}
 
     def _samples(self, batches: float) -> float:
-        return float(batches) * self.problem.scenario.task.local_steps
+        """Return the effective samples of a round: a few large rounds teach less than many small ones."""
+        return float(step_worth(batches) * self.problem.scenario.task.local_steps)
+
+    def _growth(self, state: State, targets: Targets, log_growth: float) -> float:
+        """Return a step of Y in proportion to Y, or near zero to a device's cost."""
+        size = max(abs(state["Y"]), 0.3 * self._device_backlog(state, targets) / self._most_work)
+        return float(size * math.expm1(clip(log_growth, -1.0, 1.0)))
 
     def _device_backlog(self, state: State, targets: Targets) -> float:
         """Return the rough cost of one device, on the scale of the queues."""

@@ -7,7 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 from joulefl.allocator.base import Policy, Problem
-from joulefl.allocator.paper_prices import Choice, Prices, planned_latency_s, upload
+from joulefl.allocator.paper_forms import best_rate_bps
+from joulefl.allocator.paper_prices import Choice, Prices, planned_latency_s
 from joulefl.allocator.paper_queues import LatencyQueue
 from joulefl.allocator.paper_solvers import Learning, greedy, random_search
 from joulefl.core import cost, rng
@@ -19,6 +20,8 @@ _REHEARSAL = (2.0,) * 6 + (1.0,) * 6 + (0.5,) * 6 + (0.25,) * 6
 _REHEARSAL_DEVICES = 32
 #: About as many sets as the greedy search prices for nine devices and three widths.
 _RANDOM_DRAWS = 80
+#: A device is seldom chosen if its upload takes more than this share of the latency limit.
+_UPLOAD_SHARE = 0.5
 
 
 class Lyapunov(Policy):
@@ -55,15 +58,18 @@ class Lyapunov(Policy):
     def link_cost(self, observation: Observation, gain: Floats, state: State) -> Floats:
         """The cost (36) of an upload at the most bits on the usual share of the band.
 
-        It levels off smoothly at the price of a round's time, since a dearer device is left out.
+        It levels off smoothly, since a device whose upload is too dear is left out and costs no more.
         """
         problem, fleet, limit_s = self.problem, self.problem.fleet, observation.targets.latency_s
         channel, time_price = problem.scenario.channel, self.latency.price(state, limit_s)
         share_hz, gain = channel.bandwidth_hz / float(state["count"]), np.maximum(gain, 1e-30)
-        most_bps = cost.capacity_bps(fleet.tx_power_max_w, share_hz, gain, channel.noise_w_per_hz)
-        payload_bits = problem.payload_bits(self.bits[-1])
-        link_w = upload(problem, time_price, payload_bits, share_hz, gain, fleet.rate_min_bps, most_bps)[1]
-        return observation.online / (1 / link_w + 1 / (self.upload_share(state) * time_price * limit_s))
+        payload_bits, noise = problem.payload_bits(self.bits[-1]), channel.noise_w_per_hz
+        rate_bps = np.minimum(
+            best_rate_bps(time_price, payload_bits, share_hz, gain, noise),
+            cost.capacity_bps(fleet.tx_power_max_w, share_hz, gain, noise),
+        )
+        link_w = time_price * payload_bits / rate_bps + cost.tx_power_w(rate_bps, share_hz, gain, noise)
+        return observation.online / (1 / link_w + 1 / (_UPLOAD_SHARE * time_price * limit_s))
 
     # What a subclass supplies.
 
@@ -78,10 +84,6 @@ class Lyapunov(Policy):
     def rehearsed(self, observation: Observation, plan: Decision, state: State, haste: float) -> State:
         """Return Q and Y after a rehearsed round."""
         return {}
-
-    def upload_share(self, state: State) -> float:
-        """Return the share of the latency limit that the upload of a device worth choosing may take."""
-        return 0.5
 
     # What a subclass builds on.
 

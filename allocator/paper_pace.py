@@ -12,9 +12,12 @@ from joulefl.core.settings.run import Targets
 #: Smaller estimates are averaged with earlier ones until about this many samples stand behind them.
 _POOLED_SAMPLES = 256
 #: The error is taken to fall as the samples to the power of minus this.
-_DECAY = 1.0
-#: The least time to spread the remaining samples over, as a share of `targets.within_s`.
-_LEAST_HORIZON = 0.15
+_DECAY = 0.8
+#: The most that one estimate counts for in the samples needed.
+_TRUST = 0.25
+#: The pace is set as if this share of the whole job were still to come after the deadline. That keeps a noisy
+#: estimate near the end from causing a sprint or a stop, both of which waste energy.
+_CUSHION = 0.25
 
 
 class Pace:
@@ -67,12 +70,12 @@ class Pace:
 
     def wanted_samples(self, state: State, targets: Targets, time_s: float) -> float:
         """Return the samples a round that spread those still needed evenly over the time left."""
-        left = max(state["needed"] - state["samples"], 0.15 * state["needed"])
+        left = max(state["needed"] - state["samples"], 0.0) + _CUSHION * state["needed"]
         if targets.rate is not None:
-            gain = max(self.gap(state, targets), 0.1) * self.span(state, targets)
+            gain = (max(self.gap(state, targets), 0.0) + _CUSHION) * self.span(state, targets)
             return float(left * targets.rate / (self._settings.window_rounds * gain))
         within_s = targets.within_s / self._settings.pace
-        horizon_s = max(state["since_s"] + within_s - time_s, _LEAST_HORIZON * within_s)
+        horizon_s = max(state["since_s"] + within_s - time_s, 0.0) + _CUSHION * within_s
         return float(left * targets.latency_s / horizon_s)
 
     def _pooled(self, state: State, score: Score) -> State:
@@ -99,8 +102,8 @@ class Pace:
         return max((self._ceiling - targets.accuracy) / self.span(state, targets), 1e-3)
 
     def _needed(self, state: State, targets: Targets) -> float:
-        """Move `needed` towards what the newest estimate implies, the more so the further learning has come."""
+        """Move `needed` towards what the newest estimate implies, by more as learning goes on."""
         error_ratio = max(1 + self.gap(state, targets) / self._allowed_error(state, targets), 0.1)
         implied = max(state["samples"], 1.0) * error_ratio ** (1 / _DECAY)
-        trust = 0.5 * min(state["samples"] / min(state["needed"], implied), 1.0)
+        trust = _TRUST * min(state["samples"] / min(state["needed"], implied), 1.0)
         return float(state["needed"] * (implied / state["needed"]) ** trust)

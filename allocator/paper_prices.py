@@ -4,7 +4,7 @@ The objective is divided by V, so every cost is in watts: power, plus time at `t
 papers, time is the bound (35), the sum of the devices' times, and the chosen share the band equally.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -60,17 +60,19 @@ class Prices:
         """Return the uploads' costs, [count, device, width]: infinite where (37) refuses a device."""
         fleet, devices = self.problem.fleet, self.devices
         share_hz = self._band_hz / counts[:, None, None]
-        least_bps = fleet.rate_min_bps[devices, None]
+        least_bps, most_w = fleet.rate_min_bps[devices, None], fleet.tx_power_max_w[devices, None]
         most_bps = self.problem.max_rate_bps(self.observation, devices, share_hz[:, 0])[..., None]
+        time_cost = self.time_price * self._payload_bits
+        rate_bps, power_w = most_bps + 0 * time_cost, most_w
         if self.observation.uplink_bps is None:
             gain = self.observation.gain[devices, None]
-            rate_bps, link_w = upload(
-                self.problem, self.time_price, self._payload_bits, share_hz, gain, least_bps, most_bps
-            )
-        else:
-            rate_bps = most_bps + 0 * self._payload_bits
-            link_w = self.time_price * self._payload_bits / rate_bps + fleet.tx_power_max_w[devices, None]
-        link_w = np.where(most_bps > least_bps, link_w, np.inf)
+            noise = self.problem.scenario.channel.noise_w_per_hz
+            # Where time is dear, (36) still falls at full power on every link, and (42) need not be solved.
+            if (time_cost.min() < most_bps**2 * cost.LN2 * (noise / gain + most_w / share_hz)).any():
+                rate_bps = best_rate_bps(self.time_price, self._payload_bits, share_hz, gain, noise)
+                rate_bps = np.minimum(np.maximum(rate_bps, least_bps), most_bps)
+                power_w = cost.tx_power_w(rate_bps, share_hz, gain, noise)
+        link_w = time_cost / rate_bps + np.where(most_bps > least_bps, power_w, np.inf)
         self._links.update(zip(counts.tolist(), zip(rate_bps, link_w, strict=True), strict=True))
         return link_w
 
@@ -101,22 +103,6 @@ class Prices:
             weight=np.ones(count),
             server_freq_hz=float(self._server_hz[count]),
         )
-
-
-def upload(
-    problem: Problem,
-    time_price: float,
-    payload_bits: Any,
-    share_hz: Any,
-    gain: Any,
-    least_bps: Any,
-    most_bps: Any,
-) -> tuple[Any, Any]:
-    """Return the best rate of an emulated link within its range, and the cost (36) at that rate."""
-    noise = problem.scenario.channel.noise_w_per_hz
-    rate_bps = best_rate_bps(time_price, payload_bits, share_hz, gain, noise)
-    rate_bps = np.minimum(np.maximum(rate_bps, least_bps), most_bps)
-    return rate_bps, time_price * payload_bits / rate_bps + cost.tx_power_w(rate_bps, share_hz, gain, noise)
 
 
 def planned_latency_s(problem: Problem, observation: Observation, plan: Decision) -> float:

@@ -13,7 +13,7 @@ _GAIN = 0.3
 #: The rounds over which time that was lost or saved is made up.
 _REPAY_ROUNDS = 5.0
 #: The most time that is remembered as saved and as lost, in rounds.
-_DEBT_RANGE = (-3.0, 30.0)
+_DEBT_RANGE = (-5.0, 30.0)
 
 
 def clip(value: float, low: float, high: float) -> float:

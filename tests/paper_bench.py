@@ -1,4 +1,4 @@
-"""Drive a policy with the real emulator and ledger, and a synthetic learning curve in the place of a model."""
+"""Drive a policy with the real emulator and ledger, and a synthetic learning curve for a model."""
 
 from dataclasses import dataclass, field
 
@@ -44,8 +44,8 @@ def observe(problem, round_number=1, time_s=0.0, emulator=None):
 
 
 def curve(needed):
-    """An accuracy that starts at chance and passes 0.9 at `needed` samples."""
-    return lambda samples, round_number: 1 - 0.9 / (1 + 8 * samples / needed)
+    """An accuracy that starts at chance and passes 0.9 at `needed` samples, taken nine a round."""
+    return lambda samples, round_number: 1 - 0.9 / (1 + (9**1.25 - 1) * samples / needed) ** 0.8
 
 
 @dataclass
@@ -86,7 +86,10 @@ def drive(problem, rounds, accuracy_of=None, until=None, alter=lambda observatio
             observation.targets.latency_s,
         )
         bill = emulator.charge(scenario, work)
-        samples, time_s = samples + plan.batch.sum(), time_s + bill.latency_s
+        samples += (
+            plan.batch.sum() * 29 / (20 + plan.batch.sum())
+        )  # A large round teaches less for each sample.
+        time_s += bill.latency_s
         accuracy, evaluated = accuracy_of(samples, number), every and number % every == 0
         estimate = Score(noise.binomial(256, accuracy) / 256, 256) if evaluated else None
         ones = np.ones(len(chosen))

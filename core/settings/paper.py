@@ -19,11 +19,11 @@ class Paper(Section):
     """The batch sizes that Algorithm 2 chooses among. Algorithm 1 and the baselines take the smallest."""
     solver: Annotated[Literal["exact", "greedy"], Folded] = "exact"
     """How Algorithm 2 picks devices, bits and batch: exact, or the published greedy search."""
-    samples_guess: Annotated[float, Field(ge=1, le=1e12)] = 600.0
+    samples_guess: Annotated[float, Field(ge=1, le=1e12)] = 500.0
     """A first guess at the samples that the target needs. The learning curve corrects it."""
-    pace: Annotated[float, Field(ge=0.01, le=100)] = 1.1
+    pace: Annotated[float, Field(ge=0.01, le=100)] = 1.05
     """Without targets.rate, Algorithm 2 aims to finish in targets.within_s divided by this."""
-    breadth: Annotated[float, Field(ge=0, le=1)] = 0.3
+    breadth: Annotated[float, Field(ge=0, le=1)] = 0.4
     """The most that Algorithm 2's queue Q pays for a device, as a share of the price of a round's time."""
     window_rounds: Annotated[Count, Field(le=10_000)] = 10
     """K of (48): targets.rate is the gain in accuracy over this many rounds."""
