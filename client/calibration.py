@@ -112,17 +112,15 @@ def calibrate(scenario: Scenario, instruments: Instruments, seconds: float) -> C
     return Calibration(Profile.model_validate(start | found | power), checks, notes)
 
 
-def time_jobs(
-    jobs: Sequence[Callable[[], object]], seconds: float, now: Callable[[], float] = time.perf_counter
-) -> list[float]:
+def time_jobs(jobs: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     """Return each job's median time. They take turns, so that a busy spell of the machine hits all alike."""
     times_s: list[list[float]] = [[] for _ in jobs]
-    end_s = now() + seconds
-    while len(times_s[0]) <= _MIN_REPEATS or now() < end_s:
+    end_s = time.perf_counter() + seconds
+    while len(times_s[0]) <= _MIN_REPEATS or time.perf_counter() < end_s:
         for job, own_s in zip(jobs, times_s, strict=True):
-            began_s = now()
+            began_s = time.perf_counter()
             job()
-            own_s.append(now() - began_s)
+            own_s.append(time.perf_counter() - began_s)
     return [statistics.median(own_s[1:]) for own_s in times_s]  # The first turn warms caches up.
 
 
@@ -134,12 +132,7 @@ def fit_line(batches: Sequence[int], times_s: Sequence[float]) -> tuple[float, f
 
 
 def fit_power(
-    instruments: Instruments,
-    steps_hz: Sequence[float],
-    work: Callable[[], object],
-    seconds: float,
-    now: Callable[[], float] = time.monotonic,
-    sleep: Callable[[float], None] = time.sleep,
+    instruments: Instruments, steps_hz: Sequence[float], work: Callable[[], object], seconds: float
 ) -> dict[str, float]:
     """Return `idle_power_w` at the lowest clock and, if work draws more, the `kappa` that fits it best."""
     meter = instruments.meter
@@ -148,8 +141,8 @@ def fit_power(
     spell_s = seconds / (len(clocks_hz) + 1)
 
     def keep_at(job: Callable[[], object], duration_s: float) -> None:
-        end_s = now() + duration_s
-        while now() < end_s:
+        end_s = time.perf_counter() + duration_s
+        while time.perf_counter() < end_s:
             job()
 
     def mean_power_w(freq_hz: float, job: Callable[[], object]) -> float:
@@ -162,7 +155,7 @@ def fit_power(
             raise JouleflError("the meter stopped giving readings")
         return metered.energy_j / metered.time_s
 
-    idle_w = mean_power_w(clocks_hz[0], partial(sleep, spell_s / 10))
+    idle_w = mean_power_w(clocks_hz[0], partial(time.sleep, spell_s / 10))
     above_w = np.array([mean_power_w(freq_hz, work) for freq_hz in clocks_hz.tolist()]) - idle_w
     shape = cost.cpu_power_w(1.0, clocks_hz)
     kappa = float(f"{shape @ above_w / (shape @ shape):.3e}")
