@@ -83,7 +83,7 @@ def error_rows(sources):
             if bits >= 1:
                 uniform, _ = error_and_rate(partial(ours, codec="uniform"), vectors, bits)
                 peer, peer_sent = error_and_rate(eden, vectors, bits)
-                others = [f"{uniform:.3g}", f"{peer:.3g} ({peer_sent:.2f})", f"{error / peer:.2f}"]
+                others = [f"{uniform:.3g}", f"{peer:.3g} ({peer_sent:.2f})", f"{error / peer:.2g}"]
             yield name, bits, f"{error:.3g} ({sent:.2f})", *others
 
 

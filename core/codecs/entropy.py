@@ -42,8 +42,9 @@ class EntropyCodec(Codec):
     of weights carries its own.
     """
 
-    encode_cycles_per_weight = 25.0
-    decode_cycles_per_weight = 8.0
+    # Measured at 1 bit a weight. Lower rates cost less and higher ones more: see docs/codecs.md.
+    encode_cycles_per_weight = 29.0
+    decode_cycles_per_weight = 11.0
     widths = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 
     def nearest_width(self, bits: float) -> float:

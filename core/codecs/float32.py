@@ -12,8 +12,8 @@ from joulefl.core.records import Vector
 class Float32Codec(Codec):
     """The weights as little-endian float32."""
 
-    encode_cycles_per_weight = 0.3
-    decode_cycles_per_weight = 0.5
+    encode_cycles_per_weight = 0.4
+    decode_cycles_per_weight = 1.0
     widths = (32.0,)
 
     def payload_bits(self, bits: Any) -> Any:

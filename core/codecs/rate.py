@@ -42,7 +42,7 @@ def choose_step(vector: Vector, peak: float, budget_bits: float) -> float:
         if not settled and stride > 1:
             stride, model = 1, _model_bits(vector, 1, peak)
         # Leave room for the dither's luck, and for the model's slope on the way from the trial.
-        wanted_bits = budget_bits / (1 + 3 * spread + 0.15 * min(miss, 0.5))
+        wanted_bits = budget_bits / (1 + 4 * spread + 0.15 * min(miss, 0.5))
         correction = (2 ** np.interp(octaves, _STEPS, np.log2(model)) + _TRUST_BITS) / (bits + _TRUST_BITS)
         octaves = _solve(model, wanted_bits * correction)
         if settled:

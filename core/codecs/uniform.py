@@ -19,8 +19,8 @@ class UniformCodec(Codec):
     A fixed range is [−A/2, A/2], and values outside it are clipped, which biases them.
     """
 
-    encode_cycles_per_weight = 5.0
-    decode_cycles_per_weight = 4.0
+    encode_cycles_per_weight = 8.0
+    decode_cycles_per_weight = 5.0
     widths = tuple(map(float, range(1, 9)))
 
     def nearest_width(self, bits: float) -> float:
