@@ -20,10 +20,10 @@ LinkCost = Callable[[Floats], Floats]
 SWEPT_DEVICES = 16
 #: Up to this many configurations, trying them all is quicker than searching.
 ENUMERATED = 2500
-#: Up to this many single changes, each is priced exactly and the search also starts at random.
-SMALL_MOVES, SMALL_STARTS = 64, 96
-#: How many of the best starts descend on a larger surface, and the most steps that any start takes.
-LARGE_STARTS, STEPS = 2, 6
+#: Up to this many configurations, each change is priced exactly and the search also starts at random.
+SMALL, RANDOM_STARTS = 10**9, 96
+#: The most steps from a start. More steps, or more starts on a large surface, save about 0.1%.
+STEPS = 6
 
 
 def phases(bits: int) -> Complexes:
@@ -58,15 +58,15 @@ def sweep(direct: Complexes, cascade: Complexes, bits: int) -> Complexes:
     levels = phases(bits)
     step_rad, rows = 2 * np.pi / len(levels), np.arange(len(direct))[:, None]
     whole, part = np.divmod(np.angle(cascade), step_rad)
-    start = levels[-whole.astype(int) % len(levels)]
+    start = -whole.astype(int) % len(levels)
     order = np.argsort(part, axis=1)
-    aligned = (cascade * start)[rows, order]
+    aligned = (cascade * levels[start])[rows, order]
     sums = aligned.sum(axis=1, keepdims=True) + (levels[1] - 1) * aligned.cumsum(axis=1)
-    turn = levels[np.rint(np.angle(direct[:, None] * sums.conj()) / step_rad).astype(int) % len(levels)]
-    best = _power(direct[:, None] + turn * sums).argmax(axis=1)[:, None]
+    turn = np.rint(np.angle(direct[:, None] * sums.conj()) / step_rad).astype(int) % len(levels)
+    best = _power(direct[:, None] + levels[turn] * sums).argmax(axis=1)[:, None]
     moved = np.empty(cascade.shape, dtype=bool)
     moved[rows, order] = np.arange(cascade.shape[1]) <= best
-    return start * np.where(moved, levels[1], 1) * turn[rows, best]
+    return levels[(start + moved + turn[rows, best]) % len(levels)]
 
 
 def descent(
@@ -79,9 +79,10 @@ def descent(
     """
     levels, elements = np.append(0, phases(bits)), cascade.shape[1]
     search = _Search(direct, np.ascontiguousarray(cascade.T), levels, link_cost, element_cost)
-    small = elements * len(levels) <= SMALL_MOVES
-    if small and len(levels) ** elements <= ENUMERATED:
-        return search.best(levels[np.indices((len(levels),) * elements).reshape(elements, -1).T], 1)[0]
+    configurations = len(levels) ** elements
+    small = configurations <= SMALL
+    if configurations <= ENUMERATED:
+        return search.best(levels[np.indices((len(levels),) * elements).reshape(elements, -1).T])
     swept = np.arange(len(direct))
     if len(direct) > SWEPT_DEVICES:
         alone, aided = link_cost(np.array([abs(direct), abs(direct) + abs(cascade).sum(axis=1)]) ** 2)
@@ -89,10 +90,10 @@ def descent(
     own = sweep(direct[swept], cascade[swept], bits)
     starts = np.vstack([np.zeros(elements), greedy(direct, cascade, bits), own])
     if small:
-        starts = np.vstack([starts, rng.generator(0, "ris starts").choice(levels, (SMALL_STARTS, elements))])
+        starts = np.vstack([starts, rng.generator(0, "ris starts").choice(levels, (RANDOM_STARTS, elements))])
     else:
-        starts = search.best(starts, LARGE_STARTS)
-    return search.best(search.descend(starts, exact=small), 1)[0]
+        starts = search.best(starts)[None]
+    return search.best(search.descend(starts, exact=small))
 
 
 def _power(amplitude: Complexes) -> Floats:
@@ -114,9 +115,9 @@ class _Search:
     def cost(self, totals: Complexes, elements_on: np.ndarray) -> Floats:
         return self.link_cost(_power(totals)).sum(axis=-1) + self.element_cost * elements_on
 
-    def best(self, coefficients: Complexes, count: int) -> Complexes:
+    def best(self, coefficients: Complexes) -> Complexes:
         costs = self.cost(self.direct + coefficients @ self.paths, (coefficients != 0).sum(axis=1))
-        return coefficients[np.argsort(costs, kind="stable")[:count]]
+        return coefficients[costs.argmin()]
 
     def descend(self, starts: Complexes, *, exact: bool) -> Complexes:
         """In each step, rank the elements by what their best change saves, and change the best first few."""

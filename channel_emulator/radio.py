@@ -80,7 +80,8 @@ class Radio:
 
     def _find_margin_db(self) -> float:
         """Return the margin that all but `OUTAGE` of estimates stay within, by sampling the model."""
-        scenario, ratios = self.scenario, []
+        scenario = self.scenario
+        ratios: list[float] = []
         generator = rng.generator(scenario.run.seed, "margin")
         spans = generator.uniform(
             0, max(scenario.targets.within_s, 100), PROBES // scenario.devices.count + 4

@@ -75,13 +75,15 @@ def read_table(path: Path, is_time: Callable[[str], bool]) -> pd.DataFrame:
 
 def _find_header(lines: list[str], is_time: Callable[[str], bool]) -> tuple[str, int, list[str]]:
     """Return the separator, the lines above the header, and the header: the fullest row that heads times."""
-    found, best = None, (2, 0)
+    found, best = None, (2, 0.0)
     for separator in ",;\t| ":
         if found and separator == " ":
             break
         split = (next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in lines)
         rows = [(at, [cell.strip() for cell in row]) for at, row in enumerate(split) if "".join(row).strip()]
         for place, (at, row) in enumerate(rows):
+            if found and (row == found[2] or (at == found[1] + 1 and _TIME_UNITS.keys() & set(row))):
+                continue  # The header again, or its row of units.
             columns = [index for index, name in enumerate(row) if is_time(name)]
             below = [later for _, later in rows[place + 1 : place + 6]]
             times = sum(any(_STARTS_AS_TIME.match("".join(r[c : c + 1])) for c in columns) for r in below)
@@ -160,6 +162,14 @@ def _dates(cells: pd.Series, form: str, day_first: bool = False) -> pd.Series:
     return (dates - dates.min()).dt.total_seconds()
 
 
+def _day_first_orders(cells: pd.Series) -> tuple[bool, ...]:
+    """Return whether the day comes first, or both answers if the dates allow both."""
+    if re.match(r"\d+\.\d+\.\d", cells.iloc[0]):  # 01.02.2024 is only ever written day first.
+        return (True,)
+    left, right = cells.str.extract(r"^(\d\d?)[-/](\d\d?)[-/]").astype(float).max()
+    return (True,) if left > 12 else (False,) if right > 12 else (False, True)
+
+
 def _dates_as_written(cells: pd.Series) -> pd.Series:
     """Read dates both month first and day first, and refuse them if the two readings differ."""
     first = cells.iloc[0]
@@ -167,7 +177,7 @@ def _dates_as_written(cells: pd.Series) -> pd.Series:
         times = _dates(cells.str.replace(",", ".").str.removesuffix(" UTC"), "ISO8601")
         return _dates(cells, "mixed") if times.isna().mean() > 0.5 else times
     refuse(cells, cells.head(1).str.count(r"\d+") < 2, "is not a time")
-    orders = (True,) if re.match(r"\d+\.\d+\.\d", first) else (False, True)  # 31.01.2024 has one reading.
+    orders = _day_first_orders(cells)
     short = cells.head(1).str.fullmatch(r"\d+:[\d.,]+")
     refuse(cells, short, "may be hours or minutes: set channel.trace_date_format, such as %M:%S.%f")
     with warnings.catch_warnings(action="ignore"):  # pandas warns when a date allows one order only.
