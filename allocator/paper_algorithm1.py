@@ -28,13 +28,14 @@ class Algorithm1(Lyapunov):
 
         Q ← max(0, Q + ε_q·(G − Ḡ))        Y ← Y + ε_y·(α − ᾱ)
 
-    The closed forms hold for plain SGD, so the policy refuses any other optimizer. See docs/papers.md.
+    The closed forms hold for plain SGD, in either of its forms (2) and (3)-(4), so the policy refuses any
+    other optimizer. See docs/papers.md.
     """
 
     def __init__(self, problem: Problem, at_random: bool = False) -> None:
         scenario, curvature = problem.scenario, problem.curvature
         settings, optimizer = scenario.policy.paper, scenario.optimizer
-        if curvature is None or optimizer.name != "sgd":
+        if curvature is None or optimizer.name not in ("sgd", "fedavg"):
             raise InputError(
                 f"optimizer.name = {optimizer.name!r}: on a strongly convex task, {scenario.policy.name} "
                 'rests on closed forms for sgd. Set optimizer.name to "sgd", or extend the preset lms'
@@ -44,9 +45,10 @@ class Algorithm1(Lyapunov):
         self._samples = int(self.batches[0]) * scenario.task.local_steps
         #: [device, width]: the variance that quantizing adds to each entry of a gradient.
         self.quantization_variance = self._quantization_variance()
-        everyone = self.model.of(list(range(len(problem.fleet))))
+        count = len(problem.fleet)
+        everyone = self.model.of(list(range(count)))
         #: How much one more device lowers α, roughly.
-        self._device_rate = 2 * optimizer.learning_rate * float(everyone.least_curvature) / len(problem.fleet)
+        self._device_rate = 2 * self._step(count) * float(everyone.least_curvature) / count
 
     def first_state(self, state: State) -> State:
         targets = self.problem.scenario.targets
@@ -113,8 +115,13 @@ class Algorithm1(Lyapunov):
 
     def _step(self, count: int) -> float:
         """Return μ of (2), the step along the sum of `count` gradients."""
-        optimizer = self.problem.scenario.optimizer
-        return optimizer.learning_rate / (count if optimizer.combine == "mean" else 1)
+        optimizer, task = self.problem.scenario.optimizer, self.problem.scenario.task
+        step = (
+            task.local_steps * task.local_learning_rate
+            if optimizer.name == "fedavg"
+            else optimizer.learning_rate
+        )
+        return step / (count if optimizer.combine == "mean" else 1)
 
     def _device_w(self, state: State, targets: Targets) -> float:
         return self.latency.device_w(self.latency.price(state, targets.latency_s), targets.latency_s)

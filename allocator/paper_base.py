@@ -56,7 +56,7 @@ class Lyapunov(Policy):
         return prices.decision(self.choose(prices, state)) if len(prices.devices) else self.problem.nobody()
 
     def link_cost(self, observation: Observation, gain: Floats, state: State) -> Floats:
-        """The cost (36) of an upload at the most bits on the usual share of the band.
+        """The cost (36) of an upload at the most bits on the usual share of the band, in joules a round.
 
         It levels off smoothly, since a device whose upload is too dear is left out and costs no more.
         """
@@ -69,7 +69,7 @@ class Lyapunov(Policy):
             cost.capacity_bps(fleet.tx_power_max_w, share_hz, gain, noise),
         )
         link_w = time_price * payload_bits / rate_bps + cost.tx_power_w(rate_bps, share_hz, gain, noise)
-        return observation.online / (1 / link_w + 1 / (_UPLOAD_SHARE * time_price * limit_s))
+        return observation.online * limit_s / (1 / link_w + 1 / (_UPLOAD_SHARE * time_price * limit_s))
 
     # What a subclass supplies.
 

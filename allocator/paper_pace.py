@@ -11,6 +11,8 @@ from joulefl.core.settings.run import Targets
 
 #: Smaller estimates are averaged with earlier ones until about this many samples stand behind them.
 _POOLED_SAMPLES = 256
+#: The same for the steadier estimate that says whether a deadline's work is done.
+_LEVEL_SAMPLES = 1024
 #: The error is taken to fall as the samples to the power of minus this.
 _DECAY = 0.8
 #: The most that one estimate counts for in the samples needed.
@@ -23,8 +25,9 @@ _CUSHION = 0.25
 class Pace:
     """Follows the learning curve. Its part of the state:
 
-    - `history`: the pooled estimate Ĝ in the last K + 1 rounds, and `pooled`, the samples behind the newest;
-    - `met`: 1 while Ĝ is above the target;
+    - `history`: the pooled estimate Ĝ in the last K + 1 rounds, and `pooled`, the samples scored so far;
+    - `first` and `level`: the first estimate, and a mean of the last few;
+    - `met`: 1 while the target counts as met;
     - `samples`: how many were learned from, and `needed`, how many the target is thought to take;
     - `since_s`: when the present effort began, at the start or when the target was last lost.
     """
@@ -35,7 +38,7 @@ class Pace:
 
     def start(self) -> State:
         history = np.zeros(self._settings.window_rounds + 1)
-        state = {"history": history, "pooled": 0.0, "first": 0.0, "met": 0.0, "since_s": 0.0}
+        state = {"history": history, "pooled": 0.0, "first": 0.0, "level": 0.0, "met": 0.0, "since_s": 0.0}
         return state | {"samples": 0.0, "needed": self._settings.samples_guess}
 
     def moved(self, observation: Observation, samples: float, feedback: Feedback, state: State) -> State:
@@ -47,7 +50,7 @@ class Pace:
         else:
             state |= self._pooled(state, score)
             state["needed"] = self._needed(state, observation.targets)
-        met = self.gap(state, observation.targets) < -self._margin(state, observation.targets)
+        met = self._met(state, observation.targets)
         if state["met"] and not met:
             state["since_s"] = observation.time_s
         return state | {"met": float(met)}
@@ -79,22 +82,24 @@ class Pace:
         return float(left * targets.latency_s / horizon_s)
 
     def _pooled(self, state: State, score: Score) -> State:
-        history = state["history"]
-        if not state["pooled"]:
-            return {
-                "history": np.full_like(history, score.value),
-                "pooled": score.samples,
-                "first": score.value,
-            }
-        pooled = min(state["pooled"] + score.samples, max(score.samples, _POOLED_SAMPLES))
-        newest = history[-1] + score.samples / pooled * (score.value - history[-1])
-        return {"history": np.append(history[1:], newest), "pooled": pooled}
+        pooled, history = state["pooled"] + score.samples, state["history"]
 
-    def _margin(self, state: State, targets: Targets) -> float:
-        """Return how far above the target Ĝ must be: a deadline is not missed for one lucky estimate."""
-        if targets.rate is not None or state["met"] or not state["pooled"]:
-            return 0.0
-        return 1.5 * math.sqrt(self._allowed_error(state, targets) / state["pooled"])
+        def blended(old: float, samples: int) -> float:
+            return old + score.samples / min(pooled, max(score.samples, samples)) * (score.value - old)
+
+        moved = {"pooled": pooled, "level": blended(state["level"], _LEVEL_SAMPLES)}
+        if not state["pooled"]:
+            return moved | {"history": np.full_like(history, score.value), "first": score.value}
+        return moved | {"history": np.append(history[1:], blended(history[-1], _POOLED_SAMPLES))}
+
+    def _met(self, state: State, targets: Targets) -> bool:
+        """Return the paper's Ĝ > Ḡ; or, so that no lucky estimate costs a deadline, a firmer test."""
+        if targets.rate is not None or not state["pooled"]:
+            return self.gap(state, targets) < 0
+        doubt = math.sqrt(self._allowed_error(state, targets) / min(state["pooled"], _LEVEL_SAMPLES))
+        return bool(
+            state["level"] > targets.accuracy + (not state["met"]) * doubt * self.span(state, targets)
+        )
 
     def _allowed_error(self, state: State, targets: Targets) -> float:
         if self._ceiling is None:
@@ -105,5 +110,5 @@ class Pace:
         """Move `needed` towards what the newest estimate implies, by more as learning goes on."""
         error_ratio = max(1 + self.gap(state, targets) / self._allowed_error(state, targets), 0.1)
         implied = max(state["samples"], 1.0) * error_ratio ** (1 / _DECAY)
-        trust = _TRUST * min(state["samples"] / min(state["needed"], implied), 1.0)
+        trust = _TRUST * min(3 * state["samples"] / min(state["needed"], implied), 1.0)
         return float(state["needed"] * (implied / state["needed"]) ** trust)
