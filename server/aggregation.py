@@ -102,5 +102,5 @@ def _decode(problem: Problem, reply: TrainReply, bits: float, seed: int) -> tupl
         return "malformed"
     # The squared norm also catches finite values whose squares would overflow inside the optimizer.
     with np.errstate(over="ignore", invalid="ignore"):
-        finite = np.isfinite(gradient @ gradient + buffers @ buffers + reply.loss_rms)
+        finite = np.isfinite(gradient @ gradient + buffers @ buffers + np.float32(reply.loss_rms))
     return (gradient, buffers) if finite else "non-finite"

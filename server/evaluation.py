@@ -1,6 +1,5 @@
 """Measure progress: the estimate that a policy sees, and the test metric that it never does."""
 
-import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -15,11 +14,13 @@ from joulefl.tasks.base import Trainer
 
 #: A forward pass's share of the cycles of a gradient.
 FORWARD_SHARE = 1 / 3
+#: Past this a metric counts as not finite, so that sums of metrics stay finite.
+_MOST_METRIC = 1e30
 
 
-def pooled(scores: Iterable[Score]) -> Score | None:
+def pooled(scores: Iterable[Score | None]) -> Score | None:
     """Return the mean of the finite scores, weighted by their samples."""
-    usable = [score for score in scores if score.samples and math.isfinite(score.value)]
+    usable = [score for score in scores if score and score.samples and abs(score.value) < _MOST_METRIC]
     samples = sum(score.samples for score in usable)
     return Score(sum(score.value * score.samples for score in usable) / samples, samples) if usable else None
 

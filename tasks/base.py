@@ -66,8 +66,8 @@ class Trainer(ABC):
         """Score `evaluation.validation_samples` of the server's validation data, if the task has any."""
 
     @abstractmethod
-    def test(self, values: Vector, round_number: int, target: float | None) -> Score:
-        """Score the test data. Given a `target`, a task may stop once it is plainly missed."""
+    def test(self, values: Vector, round_number: int, target: float | None) -> Score | None:
+        """Score the test data. Given a `target`, a task may cut a miss short, as `evaluation.misses` says."""
 
     @abstractmethod
     def export(self, values: Vector, model_steps: int) -> dict[str, NDArray[Any]]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,21 +16,19 @@ from torch.utils.data import Dataset, TensorDataset, default_collate
 from joulefl.core import rng
 from joulefl.core.errors import InputError
 from joulefl.core.plugins import load_object
-from joulefl.core.records import Ints, Score, Vector
+from joulefl.core.records import Floats, Ints, Score, Vector
 from joulefl.core.scenario import Scenario
 from joulefl.tasks.base import Trainer, Update
-from joulefl.tasks.cnn import accuracy
+from joulefl.tasks.cnn import accuracy, margin
 from joulefl.tasks.flat_module import FlatModule
 from joulefl.tasks.images import image_task
 from joulefl.tasks.partition import Split, split
+from joulefl.tasks.shortcuts import accuracy_if_met, sampled_accuracy
 from joulefl.tasks.task import Task
 
 _CPU_CHUNK, _GPU_CHUNK = 32, 2048
 #: Below this a gradient runs on one thread, which is faster and gives the same bits on any number of cores.
 _ONE_THREAD_CYCLES = 1e9
-#: A test stops early on a miss this many standard errors wide: wrongly, under once in 10,000 times.
-_MISS_SIGMAS = 4.0
-_LOOK_EVERY = 128
 
 
 @dataclass(frozen=True)
@@ -127,49 +125,57 @@ class TorchTrainer(Trainer):
         phase = self._phase(round_number)
         shard = phase.split.shards[device]
         draws = rng.generator(self._seed, "fresh", device, round_number).integers(len(shard), size=samples)
-        return self._score(values, phase.task.train, shard[draws], None)
+        return self._score(values, phase.task.train, shard[draws])
 
     def validate(self, values: Vector, round_number: int) -> Score:
         phase = self._phase(round_number)
         pool = phase.split.validation
         samples = min(self._scenario.evaluation.validation_samples, len(pool))
         drawn = rng.generator(self._seed, "validation", round_number).choice(pool, samples, replace=False)
-        return self._score(values, phase.task.train, drawn, None)
+        return self._score(values, phase.task.train, drawn)
 
-    def test(self, values: Vector, round_number: int, target: float | None) -> Score:
-        phase = self._phase(round_number)
-        may_stop = self._scenario.evaluation.stop_early and self._task.metric is accuracy
-        return self._score(values, phase.task.test, phase.test_indices, target if may_stop else None)
+    def test(self, values: Vector, round_number: int, target: float | None) -> Score | None:
+        phase, misses = self._phase(round_number), self._scenario.evaluation.misses
+        data, indices = phase.task.test, phase.test_indices
+        on_cpu = self._scorer.flat.is_cpu  # A GPU scores everything sooner than it scores a few pieces.
+        if target is None or misses == "measure" or self._task.metric is not accuracy or not on_cpu:
+            return self._score(values, data, indices)
 
-    def _score(self, values: Vector, data: Dataset[Any], indices: Ints, target: float | None) -> Score:
+        def margins(positions: Ints) -> Floats:
+            return margin(*self._outputs(values, data, indices[positions])).double().numpy()
+
+        if misses == "estimate":
+            return sampled_accuracy(margins, len(indices), target)
+        return accuracy_if_met(margins, _last_margins(self._scenario.task.dataset, len(indices)), target)
+
+    def _score(self, values: Vector, data: Dataset[Any], indices: Ints) -> Score:
         """Return the metric of all outputs together, since not every metric is a mean over samples."""
-        model, count = self._scorer, len(indices)
+        return Score(float(self._task.metric(*self._outputs(values, data, indices))), len(indices))
+
+    def _outputs(self, values: Vector, data: Dataset[Any], indices: Ints) -> tuple[Tensor, Tensor]:
+        """Return the model's outputs and the targets."""
+        model = self._scorer
         model.load(values, training=False)
         chunk = _CPU_CHUNK if model.flat.is_cpu else _GPU_CHUNK
-        outputs, targets, seen = [], [], 0
+        outputs, targets = [], []
         with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            for start in range(0, count, chunk):
+            for start in range(0, len(indices), chunk):
                 inputs, answers = _fetch(data, indices[start : start + chunk], model.flat.device)
                 if self._task.metric is accuracy:
                     inputs = inputs.to(memory_format=torch.channels_last)
                 outputs.append(model.module(inputs).cpu())
                 targets.append(answers.cpu())
-                while target is not None and seen + _LOOK_EVERY <= min(start + chunk, count - 1):
-                    seen += _LOOK_EVERY
-                    so_far = accuracy(torch.cat(outputs)[:seen], torch.cat(targets)[:seen])
-                    if _plainly_misses(so_far, seen, count, target):
-                        return Score(so_far, seen)
-            return Score(float(self._task.metric(torch.cat(outputs), torch.cat(targets))), count)
+        return torch.cat(outputs), torch.cat(targets)
 
     def export(self, values: Vector, model_steps: int) -> dict[str, NDArray[Any]]:
         self._model.load(values, training=False)
         return self._model.export(model_steps)
 
 
-def _plainly_misses(so_far: float, seen: int, count: int, target: float) -> bool:
-    """Whether the accuracy on `seen` of `count` samples, in random order, rules the target out."""
-    error = math.sqrt(target * (1 - target) / seen * (1 - seen / count))
-    return so_far + 1 / seen < target - _MISS_SIGMAS * error
+@lru_cache(maxsize=4)
+def _last_margins(dataset: str, count: int) -> Floats:
+    """Which test samples are hard, kept from run to run in this process. It only saves time."""
+    return np.zeros(count)
 
 
 def _mean_square_loss(task: Task, outputs: Tensor, targets: Tensor, mean: float, scenario: Scenario) -> float:

@@ -44,11 +44,12 @@ class Evaluation(Section):
     for free, the devices on their training batch before the step."""
     every_rounds: Annotated[int, Field(ge=0)] = 4
     """Rounds between evaluations. 0 scores the final model alone."""
-    validation_samples: Count = 256
+    validation_samples: Count = 128
     """Samples in each estimate by the server or the clients."""
     test_samples: Count = 2000
     """The most test samples to score, drawn once and the same for every seed."""
-    stop_early: bool = True
-    """Score a built-in classifier on only as many test samples as show that it misses the target."""
+    misses: Annotated[Literal["measure", "estimate", "skip"], Folded] = "estimate"
+    """What to log when a built-in classifier misses the target: its accuracy on all test samples; on as many as
+    show the miss; or nothing, which is fastest."""
     device: TorchDevice | None = None
     """The torch device that scores the model. When unset, run.device."""
