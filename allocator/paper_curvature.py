@@ -29,7 +29,8 @@ class SteadyState:
         self._diagonal = all(
             np.count_nonzero(m) == np.count_nonzero(d) for m, d in zip(matrices, diagonals, strict=True)
         )
-        self._hessians, self._noises = diagonals if self._diagonal else matrices
+        self._hessians: Floats = diagonals[0] if self._diagonal else curvature.hessians
+        self._noises: Floats = diagonals[1] if self._diagonal else curvature.noise_covariances
         #: Over the fleet: the mean variance of an entry of one sample's gradient.
         self.entry_variance: Floats = diagonals[1].mean(1)
         # The greedy search meets the same few sets in round after round.

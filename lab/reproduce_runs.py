@@ -1,13 +1,11 @@
 """The runs behind the reproduced figures, each kept under a hash of its settings and so shared."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
@@ -15,10 +13,8 @@ from joulefl.core.loader import load_scenario
 from joulefl.core.scenario import Scenario
 from joulefl.lab.batch import run_on
 from joulefl.lab.workers import Workers
+from joulefl.server.folder import read_rounds
 from joulefl.server.hooks import Line
-
-if TYPE_CHECKING:
-    from joulefl.lab.simulation import Result
 
 log = logging.getLogger(__name__)
 
@@ -72,11 +68,11 @@ class Runs:
         scenarios = [self.scenario(setup, cases[index].settings, seed) for index, seed in planned]
         folders = [self.folder / _name(setup, scenario) for scenario in scenarios]
         distinct = dict(zip(folders, scenarios, strict=True))
-        tables = run_on(self.workers, [(scenario, folder) for folder, scenario in distinct.items()], _table)
-        played = dict(zip(distinct, tables, strict=True))
+        run_on(self.workers, [(scenario, folder) for folder, scenario in distinct.items()])
+        tables = dict(self.workers.each(_table, folders))
         return pd.concat(
-            played[folder].assign(case=index, label=cases[index].label, seed=seed)
-            for (index, seed), folder in zip(planned, folders, strict=True)
+            tables[position].assign(case=index, label=cases[index].label, seed=seed)
+            for position, (index, seed) in enumerate(planned)
         ).reset_index(drop=True)
 
 
@@ -103,8 +99,8 @@ def measure(line: Line) -> dict[str, Any]:
     }
 
 
-def _table(result: Result) -> pd.DataFrame:
-    table = pd.DataFrame(map(measure, result.rounds))
+def _table(folder: Path) -> pd.DataFrame:
+    table = pd.DataFrame(map(measure, read_rounds(folder)))
     return table.astype(
         dict.fromkeys(("msd_db", "estimate", "latency_s", "freq_hz", "server_freq_hz"), float)
     )
