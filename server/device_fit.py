@@ -7,6 +7,8 @@ from joulefl.server.time_fit import TimeFit
 
 #: A change of signal this large often moves Wi-Fi to another modulation, so the link is measured anew.
 SIGNAL_SHIFT_DB = 8.0
+#: The probes in a series: one for each unknown of a link.
+PROBES = 3
 _FIRST_DELAY_S, _FIRST_RATE_BPS = 0.03, 1e6
 _LINK_JITTER_S, _COMPUTE_JITTER_S = 0.005, 0.002
 
@@ -99,17 +101,18 @@ class DeviceFit:
             self.slowdown = exchange.transit_s / expected_s
 
     def after_probes(self, round_number: int, exchanges: list[Exchange], overrule: bool) -> None:
-        """Learn from probes. With `overrule`, what was known before counts only as a guess."""
+        """Learn from a series of probes, unless it broke off. With `overrule`, from that series alone."""
         self.probed_round, self.is_new, self.slowdown = round_number, False, None
+        if len(exchanges) < PROBES:
+            return
+        self._signal_dbm = exchanges[-1].signal_dbm
+        if trials := [exchange for exchange in exchanges if exchange.samples]:
+            self.compute.restart([t.compute_amounts for t in trials], [t.compute_s for t in trials])
         if overrule:
-            self.link.forget()
-        if any(exchange.samples for exchange in exchanges):
-            self.compute.forget()
-        for exchange in exchanges:
-            (self.link.learn if overrule else self.link.update)(exchange.link_amounts, exchange.transit_s)
-            if exchange.samples:
-                self.compute.learn(exchange.compute_amounts, exchange.compute_s)
-            self._signal_dbm = exchange.signal_dbm
+            self.link.restart([e.link_amounts for e in exchanges], [e.transit_s for e in exchanges])
+        else:
+            for exchange in exchanges:
+                self.link.update(exchange.link_amounts, exchange.transit_s)
 
     def _hear(self, signal_dbm: float | None) -> bool:
         """Return whether the signal has shifted since the link was last probed."""

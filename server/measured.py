@@ -97,13 +97,14 @@ class MeasuredMedium:
         """Return the time to send each device the steps that it missed, where the policy is not to see it.
 
         That backlog only grows. Charged to one round, it would keep a device out for good, even once its link
-        had recovered; so it has an allowance of its own, and the latency queue makes up for the long round.
+        had recovered. So the latency queue makes up for the long round, and long backlogs have an allowance.
         """
         problem, scenario = self.problem, self.problem.scenario
         one_step_bits = problem.codec.weights * scenario.codec.downlink_bits + 32 * (problem.buffers + 1)
         backlog_s = np.maximum(self._downlink_bits - one_step_bits, 0) * down_bit_s
-        allowed = self._catching_up.debt_s(self._began_s) <= _OVERDRAFT * self._limit_s
-        return backlog_s * (allowed & (backlog_s < scenario.run.reply_timeout_s / 2))
+        overdraft_s = _OVERDRAFT * self._limit_s
+        in_debt = self._catching_up.debt_s(self._began_s) > overdraft_s
+        return backlog_s * (backlog_s <= (overdraft_s if in_debt else scenario.run.reply_timeout_s / 2))
 
     def outages(self, decision: Decision) -> Bools:
         """TCP delivers or times out."""
@@ -120,7 +121,8 @@ class MeasuredMedium:
         if not len(plan.devices):
             self._sleep(work.latency_limit_s)
         latency_s = self._now() - self._began_s
-        self._catching_up.spend(self._began_s, self._hidden_s[plan.devices].max(initial=0))
+        if (catch_up_s := self._hidden_s[plan.devices].max(initial=0)) > _OVERDRAFT * self._limit_s:
+            self._catching_up.spend(self._began_s, catch_up_s)
         # A device that gave no answer held the round up to its end, and is charged the work that was planned.
         round_trip_s = np.full(len(plan.devices), latency_s)
         freq_hz, busy_s = plan.freq_hz.copy(), np.minimum(work.cycles / plan.freq_hz, latency_s)

@@ -9,14 +9,14 @@ import numpy as np
 from joulefl.allocator.base import Problem
 from joulefl.core.errors import PayloadError
 from joulefl.core.probes import MAX_PROBE_BYTES, PROBE, ProbeReply, ProbeRequest
-from joulefl.server.device_fit import DeviceFit, Exchange
+from joulefl.server.device_fit import PROBES, DeviceFit, Exchange
 from joulefl.server.roster import Roster
 
 #: Rounds without news after which a device that was left out is probed, and one that works.
 IDLE_ROUNDS, WORKING_ROUNDS = 8, 64
 #: The share of the latency limit that a probe's bytes, or its trial gradient, should take.
 _PROBE_SHARE = 0.15
-_MIN_PROBE_BYTES = 512
+_MIN_PROBE_BYTES = 64
 _SMALL_BATCH, _LARGE_BATCHES = 2, (6, 32)
 
 
@@ -53,7 +53,7 @@ def probe(
     """Send these devices, all at once, an empty probe, a long one, and one that asks for a long reply."""
     series = {device: _requests(problem, device, fit, round_number, limit_s) for device, fit in fits.items()}
     exchanges: dict[int, list[Exchange]] = {device: [] for device in fits}
-    for step in range(3):
+    for step in range(PROBES):
         asked = {
             device: requests[step] for device, requests in series.items() if len(exchanges[device]) == step
         }
@@ -62,7 +62,7 @@ def probe(
         for device, message in roster.senders(reply for reply in replies if not reply.has_error()):
             with suppress(PayloadError):
                 request, reply = asked[device], ProbeReply.read(message.content)
-                bits = 8 * len(request.padding), 8 * len(reply.padding)
+                bits = 8 * len(request.padding), 8 * request.reply_bytes
                 samples = request.batch * problem.scenario.task.local_steps
                 if (round_trip_s := grid.round_trip_s(roster.nodes[device])) is not None:
                     exchanges[device].append(
@@ -78,7 +78,7 @@ def _requests(
 ) -> list[ProbeRequest]:
     """Size the probes to be quick even on a slow link, and no longer than a gradient at one bit."""
     freq_hz, budget_s = float(problem.fleet.freq_max_hz[device]), _PROBE_SHARE * limit_s
-    most = np.clip(problem.codec.weights / 8, 8 * _MIN_PROBE_BYTES, MAX_PROBE_BYTES)
+    most = np.clip(problem.codec.weights / 8, 16 * _MIN_PROBE_BYTES, MAX_PROBE_BYTES)
     rates_bps = np.array([fit.downlink_bps, fit.uplink_bps]) / max(fit.slowdown or 1, 1)
     down, up = np.clip(rates_bps * budget_s / 8, _MIN_PROBE_BYTES, most).astype(int).tolist()
     small = large = 0

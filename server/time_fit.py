@@ -2,6 +2,7 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.optimize import nnls
 
 from joulefl.core.records import Floats
 
@@ -29,7 +30,7 @@ class TimeFit:
         self._drift = DRIFT**2 * alike
         self._floor_s = jitter_s / NOISE  # Added to both sides, it turns relative errors into absolute ones.
         self._surprise = 0.0
-        self.forget()
+        self._covariance = self._ignorance
 
     @property
     def costs(self) -> Floats:
@@ -38,9 +39,16 @@ class TimeFit:
     def predict(self, amounts: ArrayLike) -> float:
         return float(self.costs @ np.asarray(amounts))
 
-    def forget(self) -> None:
-        """Keep the costs as guesses, and let the next measurements overrule them."""
+    def restart(self, amounts: ArrayLike, seconds: ArrayLike) -> None:
+        """Forget everything but these measurements, one to a row, which must tell all the costs apart."""
+        rows, times_s = np.asarray(amounts, dtype=float), np.asarray(seconds, dtype=float)
+        units, scale_s = rows.max(axis=0), times_s + self._floor_s
+        parts_s = nnls(rows / units / scale_s[:, None], times_s / scale_s)[0]
+        # A part that is lost in the noise is small, but not nothing: it must be able to grow.
+        self._logs = np.log(np.maximum(parts_s, NOISE * scale_s.min() / 4) / units)
         self._covariance = self._ignorance
+        for row, time_s in zip(rows, times_s.tolist(), strict=True):
+            self._learn(row, time_s)
 
     def update(self, amounts: ArrayLike, seconds: float) -> bool:
         """Take in a measurement, and return whether it was passed over as a surprise."""
@@ -51,12 +59,11 @@ class TimeFit:
             self._surprise = residual
             return True
         if not fits:
-            self.forget()
-        self.learn(amounts, seconds)
+            self._covariance = self._ignorance
+        self._learn(amounts, seconds)
         return False
 
-    def learn(self, amounts: ArrayLike, seconds: float) -> None:
-        """Take in a measurement, however surprising."""
+    def _learn(self, amounts: ArrayLike, seconds: float) -> None:
         prior, logs = self._covariance + self._drift, self._logs
         for _ in range(_ITERATIONS):  # Damped Gauss-Newton.
             shares, residual = self._linearize(logs, amounts, seconds)
