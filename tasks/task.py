@@ -1,23 +1,82 @@
 """A user's own learning task."""
 
+import inspect
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from numbers import Real
+from pathlib import Path
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
+
+from joulefl.core.errors import InputError
+from joulefl.core.plugins import blame, defined_at
+from joulefl.core.records import Curvature
 
 
 @dataclass(frozen=True)
 class Task:
-    """What `task.factory` returns."""
+    """What `task.factory` returns. Give `train` and `test`, or else `device_data`.
+
+    A dataset is anything with a length whose items are (input, target).
+    """
 
     model: Callable[[], nn.Module]
+    """Makes the model, which is called on a batch of inputs."""
     loss: Callable[[Tensor, Tensor], Tensor]
     """(output, target) to the mean loss of a batch."""
     metric: Callable[[Tensor, Tensor], Tensor | float]
     """(output, target) to a scalar, where higher is better."""
-    train: Dataset[Any]
-    test: Dataset[Any]
+    train: Dataset[Any] | None = None
+    """Split between the server's validation and the devices."""
+    test: Dataset[Any] | None = None
+    device_data: Callable[[Path], Any] | None = None
+    """A device's folder to its dataset, or to its (train, test) pair. Only that device calls it."""
     cycles_per_sample: float | None = None
-    """Processor cycles for one sample's gradient."""
+    """Processor cycles for one sample's gradient. When unset, they are counted."""
+    ceiling: float | None = None
+    """The metric of a perfect model, such as 1 for accuracy, if there is one."""
+    curvature: Curvature | None = None
+    """Of a strongly convex task. With it, the policy `paper` is Algorithm 1."""
+    where: str = field(init=False, compare=False, repr=False)
+    """The file and line that made the task."""
+
+    def __post_init__(self) -> None:
+        frame: Any = inspect.currentframe()
+        caller = frame.f_back.f_back  # past __init__
+        object.__setattr__(self, "where", f"{caller.f_code.co_filename}:{caller.f_lineno}")
+        if isinstance(self.model, nn.Module):
+            self.refuse("model should be a function that makes the module, as in model=lambda: Net()")
+        for name in ("model", "loss", "metric", *(["device_data"] if self.device_data is not None else [])):
+            if not callable(getattr(self, name)):
+                self.refuse(f"{name} should be a function, not {type(getattr(self, name)).__name__}")
+        if isinstance(self.loss, type):
+            self.refuse(f"loss is a class: write {self.loss.__name__}()")
+        if {self.train is None, self.test is None} != {self.device_data is not None}:
+            self.refuse("give train and test, for joulefl to split, or else device_data alone")
+        for name in ("train", "test") if self.device_data is None else ():
+            if not self.size(getattr(self, name), name):
+                self.refuse(f"{name} is empty")
+        cycles = self.cycles_per_sample
+        if cycles is not None and not (isinstance(cycles, Real) and 0 < cycles < math.inf):
+            self.refuse(f"cycles_per_sample should be a positive number, not {cycles!r}")
+
+    def size(self, data: Any, name: str) -> int:
+        """Return the length of one of the task's datasets, or refuse what is not a dataset."""
+        if isinstance(data, IterableDataset) or not (
+            hasattr(data, "__len__") and hasattr(data, "__getitem__")
+        ):
+            self.refuse(f"{name} should be a dataset with a length and an index, not {type(data).__name__}")
+        with blame(f"the length of {name}", self.where):
+            return len(data)
+
+    def refuse(self, reason: str, part: str = "") -> NoReturn:
+        """Raise `InputError` at the definition of a `part` such as "loss", or where the task was made."""
+        raise InputError(f"{defined_at(getattr(self, part, None), self.where)}: {reason}")
+
+    def blame(self, what: str) -> AbstractContextManager[None]:
+        """Report an exception at the user's own line, or where the task was made."""
+        return blame(what, self.where)

@@ -1,29 +1,25 @@
-"""Gradients and scores of a torch `Task`."""
+"""Gradients and scores of a torch `Task`. Subclasses say where the data is."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.utils.data import Dataset, TensorDataset, default_collate
 
 from joulefl.core import rng
 from joulefl.core.errors import InputError
-from joulefl.core.plugins import load_object
-from joulefl.core.records import Floats, Ints, Score, Vector
+from joulefl.core.records import Curvature, Score, Vector
 from joulefl.core.scenario import Scenario
 from joulefl.tasks.base import Trainer, Update
-from joulefl.tasks.cnn import accuracy, margin
+from joulefl.tasks.batches import Part, joined, moved, rows
+from joulefl.tasks.factory import load_task, seeded
 from joulefl.tasks.flat_module import FlatModule
 from joulefl.tasks.images import image_task
-from joulefl.tasks.partition import Split, split
-from joulefl.tasks.shortcuts import accuracy_if_met, sampled_accuracy
 from joulefl.tasks.task import Task
 
 _CPU_CHUNK, _GPU_CHUNK = 32, 2048
@@ -31,67 +27,87 @@ _CPU_CHUNK, _GPU_CHUNK = 32, 2048
 _ONE_THREAD_CYCLES = 1e9
 
 
-@dataclass(frozen=True)
-class _Phase:
-    """The data while one set of classes is in force."""
-
-    task: Task
-    split: Split
-    test_indices: Ints
-
-
 def make_torch_trainer(scenario: Scenario) -> "TorchTrainer":
-    if scenario.task.factory:
-        task = load_object(scenario.task.factory)()
-        return TorchTrainer(scenario, lambda classes: task)
-    return TorchTrainer(scenario, partial(image_task, scenario.task))
+    """Return the trainer of the built-in CNN, or of the scenario's `task.factory`."""
+    from joulefl.tasks.device_trainer import DeviceTrainer
+    from joulefl.tasks.split_trainer import SplitTrainer
+
+    if not scenario.task.factory:
+        return SplitTrainer(scenario, partial(image_task, scenario.task))
+    if scenario.task.classes:
+        raise InputError("task.classes is for the built-in data sets, so it cannot go with task.factory")
+    task = load_task(scenario.task)
+    if task.device_data is None:
+        return SplitTrainer(scenario, lambda classes: task)
+    if scenario.task.partition != "iid":
+        raise InputError("task.partition has nothing to split: this task's data stays on the devices")
+    return DeviceTrainer(scenario, task)
 
 
 class TorchTrainer(Trainer):
-    """`make_task` is given the classes in force, which `changes` may swap in mid-run."""
+    """One module that serves every device, so a result must depend on the arguments alone."""
 
-    def __init__(self, scenario: Scenario, make_task: Callable[[tuple[int, ...]], Task]) -> None:
-        self._scenario, self._make_task, self._seed = scenario, make_task, scenario.run.seed
-        self._phases: dict[tuple[int, ...], _Phase] = {}
-        self._task = self._phase(1).task
+    def __init__(self, scenario: Scenario, task: Task) -> None:
+        self._scenario, self._task, self._seed = scenario, task, scenario.run.seed
+        self._is_built_in = self._is_tried = not scenario.task.factory
         self._model = self._build(scenario.run.device)
         self._initial = self._model.values()
         self.layout = self._model.layout
-        self.cycles_per_sample = self._task.cycles_per_sample or 1e7
-        self.ceiling = 1.0 if self._task.metric is accuracy else None
+        # Until there is a sample to count on, take each weight to be used once.
+        self.cycles_per_sample = task.cycles_per_sample or float(self.layout.weights)
+        self.ceiling = 1.0 if self._is_built_in else task.ceiling
+        self.curvature = _checked_curvature(task, scenario.devices.count, self.layout.weights)
         if scenario.evaluation.device:
             _require_device(scenario.evaluation.device)
 
+    @abstractmethod
+    def _training(self, device: int, round_number: int) -> Part:
+        """Return a device's training data."""
+
     def _build(self, device: str) -> FlatModule:
         _require_device(device)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(rng.key(self._seed, "model"))
-            return FlatModule(self._task.model(), device)
+        with seeded(rng.key(self._seed, "model")), self._task.blame("making the model"):
+            module = self._task.model()
+        try:
+            model = FlatModule(module, device)
+        except ValueError as error:
+            self._task.refuse(str(error), "model")
+        if not self._is_built_in:
+            model.norms.allow_small_batches()
+        return model
 
     @cached_property
     def _scorer(self) -> FlatModule:
         device = self._scenario.evaluation.device
         return self._model if device in (None, self._scenario.run.device) else self._build(str(device))
 
-    def _phase(self, round_number: int) -> _Phase:
-        scenario = self._scenario
-        classes = scenario.changed("classes", round_number, scenario.task.classes)
-        if classes not in self._phases:
-            task = self._make_task(classes)
-            parts = split(scenario, len(task.train), partial(_labels, task.train))  # type: ignore[arg-type]
-            tested = np.random.default_rng(0).permutation(len(task.test))  # type: ignore[arg-type]
-            self._phases[classes] = _Phase(task, parts, tested[: scenario.evaluation.test_samples])
-        return self._phases[classes]
+    def _try_once(self, samples: Part) -> None:
+        if not self._is_tried:
+            from joulefl.tasks.trial import try_task
+
+            self._model.load(self._initial, training=True)
+            with self._chance(self._model, "trial"):
+                counted = try_task(self._task, self._model, samples)
+            self.cycles_per_sample, self._is_tried = self._task.cycles_per_sample or counted, True
+
+    def _chance(self, model: FlatModule, purpose: str, *indices: int) -> AbstractContextManager[None]:
+        """Seed dropout and augmentation, which the built-in CNN does not have."""
+        if self._is_built_in:
+            return nullcontext()
+        return seeded(rng.key(self._seed, purpose, *indices), model.flat.device)
+
+    def _blame(self, what: str) -> AbstractContextManager[None]:
+        return nullcontext() if self._is_built_in else self._task.blame(what)
 
     def initial_values(self) -> Vector:
         return self._initial
 
     def samples(self, device: int) -> int:
-        return len(self._phase(1).split.shards[device])
+        return len(self._training(device, 1))
 
     def train(self, values: Vector, device: int, round_number: int, batch: int, model_steps: int) -> Update:
-        phase, model, settings = self._phase(round_number), self._model, self._scenario.task
-        shard, steps = phase.split.shards[device], settings.local_steps
+        task, model, settings = self._task, self._model, self._scenario.task
+        shard, steps = self._training(device, round_number), settings.local_steps
         draws = rng.generator(self._seed, "batch", device, round_number).integers(
             len(shard), size=(steps, batch)
         )
@@ -100,107 +116,74 @@ class TorchTrainer(Trainer):
         with (
             _threads(1 if batch * self.cycles_per_sample < _ONE_THREAD_CYCLES else None),
             torch.enable_grad(),
+            self._chance(model, "dropout", device, round_number),
+            self._blame(f"training on a batch of {batch}"),
         ):
-            for step, indices in enumerate(shard[draws]):
-                inputs, targets = _fetch(phase.task.train, indices, model.flat.device)
-                model.warm_statistics(model_steps * steps + step)
+            for step, drawn in enumerate(draws):
+                inputs, targets = shard[drawn].fetch(model.flat.device)
+                model.norms.warm(model_steps * steps + step)
                 outputs = model.module(inputs)
-                loss = phase.task.loss(outputs, targets)
+                loss = task.loss(outputs, targets)
                 gradient = model.gradient(loss)
                 total = gradient if total is None else total + gradient
-                squares += _mean_square_loss(
-                    phase.task, outputs.detach(), targets, loss.item(), self._scenario
-                )
+                squares += self._mean_square_loss(outputs, targets, batch, loss.item())
                 if step == 0:
-                    metric = float(phase.task.metric(outputs.detach(), targets))
+                    metric = float(task.metric(moved(outputs, "cpu"), moved(targets, "cpu")))
                 if step < steps - 1:
                     model.flat[: self.layout.weights].sub_(gradient, alpha=settings.local_learning_rate)
             assert total is not None
-            mean = total.div_(steps).cpu().numpy()
-        return Update(mean, model.buffers(), math.sqrt(squares / steps), metric)
+            mean = total.div_(steps).to("cpu", torch.float32).numpy()
+            return Update(mean, model.buffers(), math.sqrt(squares / steps), metric)
 
-    def score_on_device(
-        self, values: Vector, device: int, round_number: int, samples: int, test: bool
-    ) -> Score:
-        phase = self._phase(round_number)
-        shard = phase.split.shards[device]
-        draws = rng.generator(self._seed, "fresh", device, round_number).integers(len(shard), size=samples)
-        return self._score(values, phase.task.train, shard[draws])
+    def _mean_square_loss(self, outputs: Any, targets: Any, batch: int, mean: float) -> float:
+        """Only Oort pays for each sample's own loss; for other policies the batch's mean stands in."""
+        if self._scenario.policy.name != "oort" or batch == 1:
+            return mean * mean
+        with torch.no_grad():
+            losses = [float(self._task.loss(*rows((outputs, targets), index))) for index in range(batch)]
+        return float(np.mean(np.square(losses)))
 
-    def validate(self, values: Vector, round_number: int) -> Score:
-        phase = self._phase(round_number)
-        pool = phase.split.validation
-        samples = min(self._scenario.evaluation.validation_samples, len(pool))
-        drawn = rng.generator(self._seed, "validation", round_number).choice(pool, samples, replace=False)
-        return self._score(values, phase.task.train, drawn)
-
-    def test(self, values: Vector, round_number: int, target: float | None) -> Score | None:
-        phase, misses = self._phase(round_number), self._scenario.evaluation.misses
-        data, indices = phase.task.test, phase.test_indices
-        on_cpu = self._scorer.flat.is_cpu  # A GPU scores everything sooner than it scores a few pieces.
-        if target is None or misses == "measure" or self._task.metric is not accuracy or not on_cpu:
-            return self._score(values, data, indices)
-
-        def margins(positions: Ints) -> Floats:
-            return margin(*self._outputs(values, data, indices[positions])).double().numpy()
-
-        if misses == "estimate":
-            return sampled_accuracy(margins, len(indices), target)
-        return accuracy_if_met(margins, _last_margins(self._scenario.task.dataset, len(indices)), target)
-
-    def _score(self, values: Vector, data: Dataset[Any], indices: Ints) -> Score:
+    def _score(self, values: Vector, samples: Part) -> Score:
         """Return the metric of all outputs together, since not every metric is a mean over samples."""
-        return Score(float(self._task.metric(*self._outputs(values, data, indices))), len(indices))
+        if not len(samples):
+            return Score(math.nan, 0)
+        with self._chance(self._scorer, "scoring"), self._blame("scoring the model"):
+            return Score(float(self._task.metric(*self._outputs(values, samples))), len(samples))
 
-    def _outputs(self, values: Vector, data: Dataset[Any], indices: Ints) -> tuple[Tensor, Tensor]:
+    def _outputs(self, values: Vector, samples: Part) -> tuple[Any, Any]:
         """Return the model's outputs and the targets."""
         model = self._scorer
         model.load(values, training=False)
         chunk = _CPU_CHUNK if model.flat.is_cpu else _GPU_CHUNK
         outputs, targets = [], []
-        with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            for start in range(0, len(indices), chunk):
-                inputs, answers = _fetch(data, indices[start : start + chunk], model.flat.device)
-                if self._task.metric is accuracy:
+        with (
+            # What a user's model caches in inference mode could not be trained through later.
+            torch.inference_mode() if self._is_built_in else torch.no_grad(),
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        ):
+            for start in range(0, len(samples), chunk):
+                inputs, answers = samples[start : start + chunk].fetch(model.flat.device)
+                if self._is_built_in:
                     inputs = inputs.to(memory_format=torch.channels_last)
-                outputs.append(model.module(inputs).cpu())
-                targets.append(answers.cpu())
-        return torch.cat(outputs), torch.cat(targets)
+                outputs.append(moved(model.module(inputs), "cpu"))
+                targets.append(moved(answers, "cpu"))
+        return joined(outputs), joined(targets)
 
     def export(self, values: Vector, model_steps: int) -> dict[str, NDArray[Any]]:
         self._model.load(values, training=False)
         return self._model.export(model_steps)
 
 
-@lru_cache(maxsize=4)
-def _last_margins(dataset: str, count: int) -> Floats:
-    """Which test samples are hard, kept from run to run in this process. It only saves time."""
-    return np.zeros(count)
-
-
-def _mean_square_loss(task: Task, outputs: Tensor, targets: Tensor, mean: float, scenario: Scenario) -> float:
-    """Only Oort pays for each sample's own loss; for other policies the batch's mean stands in."""
-    if scenario.policy.name != "oort" or len(targets) == 1:
-        return mean * mean
-    losses = [
-        float(task.loss(output, target))
-        for output, target in zip(outputs.split(1), targets.split(1), strict=True)
-    ]
-    return float(np.mean(np.square(losses)))
-
-
-def _fetch(data: Dataset[Any], indices: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
-    if isinstance(data, TensorDataset):
-        inputs, targets = data[torch.from_numpy(indices)]
-    else:
-        inputs, targets = default_collate([data[index] for index in indices.tolist()])
-    return inputs.to(device), targets.to(device)
-
-
-def _labels(data: Any) -> Ints:
-    return np.asarray(
-        data.targets if hasattr(data, "targets") else [int(data[i][1]) for i in range(len(data))]
-    )
+def _checked_curvature(task: Task, devices: int, weights: int) -> Curvature | None:
+    if task.curvature is None:
+        return None
+    with task.blame("curvature"):
+        parts = [
+            np.asarray(part, float) for part in (task.curvature.hessians, task.curvature.noise_covariances)
+        ]
+    if any(part.shape != (devices, weights, weights) or not np.isfinite(part).all() for part in parts):
+        task.refuse(f"curvature should hold two finite arrays of shape ({devices}, {weights}, {weights})")
+    return Curvature(*parts)
 
 
 def _require_device(device: str) -> None:

@@ -1,0 +1,56 @@
+"""Call a user's `task.factory`, and keep the chance in their code repeatable."""
+
+import inspect
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from joulefl.core.errors import InputError
+from joulefl.core.plugins import blame, defined_at, load_object
+from joulefl.core.settings.task import TaskSettings
+from joulefl.tasks.task import Task
+
+
+def load_task(settings: TaskSettings) -> Task:
+    """Return the factory's task. A factory with a parameter `data_dir` is given `task.data_dir`.
+
+    Whatever it draws is the same for every seed and in every process, as a data set on disk would be.
+    """
+    path = str(settings.factory)
+    with seeded(1):
+        factory = load_object(path)
+    where = defined_at(factory, path)
+    if not callable(factory):
+        raise InputError(f"{where}: task.factory should name a function that returns a joulefl.Task")
+    arguments = {}
+    if (parameter := inspect.signature(factory).parameters.get("data_dir")) is not None:
+        if settings.data_dir:
+            arguments["data_dir"] = Path(settings.data_dir)
+        elif parameter.default is parameter.empty:
+            raise InputError(f"{where}: this takes data_dir: set task.data_dir, or --data-dir on a device")
+    with seeded(0), blame("the task's factory", where):
+        task = factory(**arguments)
+    if not isinstance(task, Task):
+        raise InputError(f"{where}: the factory should return a joulefl.Task, not {type(task).__name__}")
+    return task
+
+
+@contextmanager
+def seeded(key: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators of torch, NumPy and Python, which dropout and augmentation draw from."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()  # noqa: NPY002
+    torch.default_generator.manual_seed(key)
+    np.random.seed(key % 2**32)  # noqa: NPY002
+    random.seed(key)
+    if device and device.type != "cpu":
+        torch.manual_seed(key)  # Slower: it seeds every accelerator too.
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])  # noqa: NPY002
+        random.setstate(states[2])
