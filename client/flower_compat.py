@@ -8,11 +8,12 @@ import grpc
 from flwr.app import Message
 from flwr.common import serde
 from flwr.proto import message_pb2, transport_pb2
+from flwr.proto.transport_pb2 import ClientMessage, ServerMessage
 
 from joulefl.core.errors import PayloadError
 
 #: The answer to the server's ping.
-PONG: bytes = transport_pb2.ClientMessage(get_properties_res={}).SerializeToString()
+PONG: bytes = ClientMessage(get_properties_res=ClientMessage.GetPropertiesRes()).SerializeToString()
 
 
 def open_stream(channel: grpc.Channel, frames: Iterator[bytes]) -> Any:
@@ -24,7 +25,7 @@ def open_stream(channel: grpc.Channel, frames: Iterator[bytes]) -> Any:
 def unpack_instruction(frame: bytes) -> Message | Literal["ping", "farewell"]:
     """Return what a server's frame holds. A `Message` travels as the one tensor of a `FitIns`."""
     try:
-        outer = transport_pb2.ServerMessage.FromString(frame)
+        outer = ServerMessage.FromString(frame)
         if outer.HasField("get_properties_ins"):
             return "ping"
         if outer.HasField("reconnect_ins"):
@@ -45,6 +46,6 @@ def pack_reply(reply: Message) -> bytes:
         body = message_pb2.Message(error=serde.error_to_proto(reply.error))
     else:
         body = message_pb2.Message(content=serde.recorddict_to_proto(reply.content))
-    frame = transport_pb2.ClientMessage()
+    frame = ClientMessage()
     frame.fit_res.parameters.tensors.append(body.SerializeToString())
     return frame.SerializeToString()

@@ -7,12 +7,13 @@ from flwr.app import Message, RecordDict
 from flwr.common import serde
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.proto import message_pb2, transport_pb2
+from flwr.proto.transport_pb2 import ClientMessage, ServerMessage
 from flwr.supercore.task_identity import TaskIdentity
 
 #: Asks a client to show that it is alive. Any answer will do.
-PING: bytes = transport_pb2.ServerMessage(get_properties_ins={}).SerializeToString()
+PING: bytes = ServerMessage(get_properties_ins=ServerMessage.GetPropertiesIns()).SerializeToString()
 #: Tells a client that the run is over.
-FAREWELL: bytes = transport_pb2.ServerMessage(reconnect_ins={}).SerializeToString()
+FAREWELL: bytes = ServerMessage(reconnect_ins=ServerMessage.ReconnectIns()).SerializeToString()
 
 
 def claim_identity() -> None:
@@ -36,7 +37,7 @@ def stream_handler(
 
 def pack_instruction(instruction: Message) -> bytes:
     """Return a frame of the stream, which predates `Message`: it travels as the one tensor of a `FitIns`."""
-    frame = transport_pb2.ServerMessage()
+    frame = ServerMessage()
     frame.fit_ins.parameters.tensors.append(serde.message_to_proto(instruction).SerializeToString())
     return frame.SerializeToString()
 
@@ -47,7 +48,7 @@ def unpack_reply(frame: bytes, instruction: Message) -> Message:
     Its metadata comes from `instruction`, so no client can answer for another.
     """
     try:
-        (tensor,) = transport_pb2.ClientMessage.FromString(frame).fit_res.parameters.tensors
+        (tensor,) = ClientMessage.FromString(frame).fit_res.parameters.tensors
         reply = message_pb2.Message.FromString(tensor)
         if reply.HasField("error"):
             return Message(serde.error_from_proto(reply.error), reply_to=instruction)

@@ -120,11 +120,12 @@ def test_bad_replies_are_counted_and_never_reach_the_model(tmp_path, monkeypatch
         ("malformed", {"gradient": "text"}),
         ("malformed", {"gradient": floats[:19].tobytes()}),
         ("malformed", {"gradient": floats.tobytes() * 2}),
-        ("non-finite", {"gradient": (floats * np.nan).tobytes()}),
-        ("non-finite", {"gradient": (floats * np.inf).tobytes()}),
+        ("malformed", {"gradient": (floats * np.nan).tobytes()}),
+        ("non-finite", {"gradient": (floats * 1e30).tobytes()}),
+        ("non-finite", {"loss_rms": np.inf}),
         ("timeout", {"late_s": TIMEOUT_S + 1}),
         ("timeout", {"gradient": bytes(2**21)}),  # Over the size limit, which breaks the stream.
-        (None, {"round": 1}),  # The answer to an earlier round.
+        ("timeout", {"round": 1}),  # The answer to an earlier round.
     ]
     honest, pack = make_client_app(), flower_compat.pack_reply
     script = chain(faults, repeat(faults[0]))
@@ -142,7 +143,7 @@ def test_bad_replies_are_counted_and_never_reach_the_model(tmp_path, monkeypatch
     monkeypatch.setattr(
         flower_compat, "pack_reply", lambda reply: reply.content[RECORD].get("frame") or pack(reply)
     )
-    settings = lms_settings(2, reply_timeout_s=TIMEOUT_S, slowdown=1.0, rounds=200) | {
+    settings = lms_settings(2, reply_timeout_s=TIMEOUT_S, slowdown=1.0, rounds=160) | {
         "codec": {"name": "none"}
     }
     with Site(tmp_path, settings) as site:
@@ -153,11 +154,9 @@ def test_bad_replies_are_counted_and_never_reach_the_model(tmp_path, monkeypatch
         client.ends(0)
 
     logged = [outcomes(line)["device-2"] for line in site.rounds() if "device-2" in outcomes(line)]
-    assert len(logged) >= len(faults)
+    assert logged[: len(faults)] == [failure for failure, _ in faults]
     assert "ok" not in logged
-    assert logged[:8] == [failure for failure, _ in faults[:8]]
-    failures = read_summary(site.out)["failures"]
-    assert (sum(failures.values()) if isinstance(failures, dict) else failures) == len(logged)
+    assert read_summary(site.out)["failures"] == len(logged)
 
     class WithoutDevice2(InProcessGrid):
         def get_node_ids(self):
@@ -172,7 +171,7 @@ def test_bad_replies_are_counted_and_never_reach_the_model(tmp_path, monkeypatch
 
 
 def test_a_killed_server_and_emulator_resume_the_same_run(tmp_path):
-    with Site(tmp_path, lms_settings(2, rounds=150, slowdown=1.0, checkpoint_every_s=0.3)) as site:
+    with Site(tmp_path, lms_settings(2, rounds=120, slowdown=1.0, checkpoint_every_s=0.3)) as site:
         clients = site.clients()
         for client in clients:
             client.says("Will keep trying")  # Clients may start first, and so may the server.

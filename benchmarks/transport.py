@@ -1,0 +1,97 @@
+"""What each runtime takes for a round of nine devices that do no training: 435 kB down, 55 kB up.
+
+The stream has mutual TLS, and the stock SuperLink has no TLS. `--no-superlink` leaves the slow row out.
+"""
+
+import json
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import tomli_w
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+os.environ["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"] = "1"
+
+from joulefl.client.stream import Device
+from joulefl.core.credentials import load_credentials
+from joulefl.lab.grid import InProcessGrid
+from joulefl.server.flower_compat import claim_identity
+from joulefl.server.provision import provision
+from joulefl.server.stream import StreamGrid
+
+# isort: split
+# These import Flower, so they come after joulefl, which switches its telemetry off.
+import transport_app as app
+from services import free_address
+
+ROUNDS, SUPERLINK_ROUNDS = 300, 3
+
+
+def in_process(folder: Path) -> list[float]:
+    claim_identity()
+    return app.round_times_s(InProcessGrid(app.client, app.DEVICES), ROUNDS)
+
+
+def device(address: str, credentials: Path) -> None:
+    Device(address, credentials).run(app.client, wait_s=30)
+
+
+def stream(folder: Path) -> list[float]:
+    names, address = [f"device-{i}" for i in range(app.DEVICES)], free_address()
+    provision(folder, names)
+    with StreamGrid(address, load_credentials(folder / "server"), names, app.DOWN_BYTES // 4, 30) as grid:
+        spawn = multiprocessing.get_context("spawn")
+        for name in names:
+            spawn.Process(target=device, args=(address, folder / "devices" / name), daemon=True).start()
+        times_s = app.round_times_s(grid, ROUNDS)
+        grid.finish()
+    return times_s
+
+
+def superlink(folder: Path) -> list[float]:
+    from test_stock_flower import Flower
+
+    (bundle := folder / "transport").mkdir()
+    shutil.copy(app.__file__, bundle)
+    components = {"serverapp": "transport_app:server", "clientapp": "transport_app:client"}
+    config = {"rounds": SUPERLINK_ROUNDS, "out": str(folder / "times.json")}
+    project = {
+        "project": {"name": "transport", "version": "1.0.0", "dependencies": []},
+        "tool": {"flwr": {"app": {"publisher": "joulefl", "components": components, "config": config}}},
+    }
+    (bundle / "pyproject.toml").write_text(tomli_w.dumps(project))
+    with closing(Flower(folder)) as flower:
+        flower.start("flower-superlink", flower.address)
+        for _ in range(app.DEVICES):
+            flower.start("flower-supernode", free_address(), "--superlink", flower.address)
+        command = [Path(sysconfig.get_path("scripts"), "flwr"), "run", bundle, "--stream"]
+        subprocess.run(command, env=os.environ | {"FLWR_HOME": str(folder)}, stdout=sys.stderr, check=True)
+    return json.loads((folder / "times.json").read_text())
+
+
+def main() -> None:
+    runtimes = {"In one process": in_process, "The stream, mutual TLS": stream}
+    if "--no-superlink" not in sys.argv:
+        runtimes["Stock SuperLink, no TLS"] = superlink
+    times_ms = {}
+    for name, runtime in runtimes.items():
+        with tempfile.TemporaryDirectory() as folder:
+            times_ms[name] = 1e3 * np.array(runtime(Path(folder)))
+    print("| Runtime | Rounds | Median round | 95th percentile |\n| --- | ---: | ---: | ---: |")
+    for name, each in times_ms.items():
+        print(f"| {name} | {len(each)} | {np.median(each):,.1f} ms | {np.percentile(each, 95):,.1f} ms |")
+    bare, ours, *stock = map(np.median, times_ms.values())
+    ratio = f", {(stock[0] - bare) / (ours - bare):,.0f} times less than SuperLink" if stock else ""
+    print(f"\nThe stream adds {ours - bare:.1f} ms to a round{ratio}.")
+
+
+if __name__ == "__main__":
+    main()
