@@ -1,12 +1,10 @@
 """A user's own channel model, with its answers checked."""
 
-from typing import Any
-
 import numpy as np
 
 from joulefl.channel_emulator.base import ChannelModel
 from joulefl.core.errors import InputError
-from joulefl.core.plugins import load_object
+from joulefl.core.plugins import blame, load_object
 from joulefl.core.records import Bools, Complexes
 from joulefl.core.scenario import Scenario
 
@@ -26,17 +24,20 @@ class PluginModel(ChannelModel):
                 f"{self._where}: should be a subclass of joulefl.channel_emulator.base.ChannelModel that "
                 "defines amplitude(round_number, time_s)"
             )
-        self._model = kind(scenario)
+        with blame("the channel model", self._where):
+            self._model = kind(scenario)
 
     def amplitude(self, round_number: int, time_s: float) -> Complexes:
-        amplitude = self._checked("amplitude", self._model.amplitude(round_number, time_s))
+        amplitude = self._checked("amplitude", round_number, time_s)
         return np.where(np.abs(amplitude) < FAINTEST, FAINTEST, amplitude).astype(complex)
 
     def online(self, round_number: int, time_s: float) -> Bools:
-        return self._checked("online", self._model.online(round_number, time_s)).astype(bool)
+        return self._checked("online", round_number, time_s).astype(bool)
 
-    def _checked(self, method: str, answer: Any) -> np.ndarray:
-        values, count = np.asarray(answer), self.scenario.devices.count
+    def _checked(self, method: str, round_number: int, time_s: float) -> np.ndarray:
+        with blame("the channel model", self._where):
+            answer = getattr(self._model, method)(round_number, time_s)
+            values, count = np.asarray(answer), self.scenario.devices.count
         if values.shape != (count,) or values.dtype.kind not in "biufc" or not np.isfinite(values).all():
             raise InputError(
                 f"{self._where}: {method} should return {count} finite values, one for each device, "

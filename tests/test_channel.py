@@ -8,7 +8,7 @@ import pytest
 from radios import db, gain_db, radio
 from scipy import special, stats
 
-from joulefl.core.errors import InputError
+from joulefl.core.errors import InputError, JouleflError
 
 N = 4000
 ERROR = 4 / N**0.5
@@ -215,6 +215,7 @@ def test_the_manuals_own_model(tmp_path):
     ("body", "message"),
     [
         ("pass", "defines amplitude"),
+        ("amplitude = lambda *_: 1 / 0", "mine.py:2: the channel model raised ZeroDivisionError"),
         ("amplitude = lambda *_: [1.0, 2.0]", "should return 9 finite values"),
         ("amplitude = lambda *_: [float('nan')] * 9", "should return 9 finite values"),
     ],
@@ -222,5 +223,5 @@ def test_the_manuals_own_model(tmp_path):
 def test_a_faulty_model_is_refused(tmp_path, body, message):
     source = f"from joulefl.channel_emulator.base import ChannelModel\nclass Mine(ChannelModel): {body}\n"
     (tmp_path / "mine.py").write_text(source)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(JouleflError, match=message):
         radio(model=f"{tmp_path}/mine.py:Mine")()
