@@ -87,8 +87,8 @@ class TorchTrainer(Trainer):
 
             self._model.load(self._initial, training=True)
             with self._chance(self._model, "trial"):
-                counted = try_task(self._task, self._model, samples)
-            self.cycles_per_sample, self._is_tried = self._task.cycles_per_sample or counted, True
+                self.cycles_per_sample = try_task(self._task, self._model, samples)
+            self._is_tried = True
 
     def _chance(self, model: FlatModule, purpose: str, *indices: int) -> AbstractContextManager[None]:
         """Seed dropout and augmentation, which the built-in CNN does not have."""

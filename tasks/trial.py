@@ -1,6 +1,7 @@
 """Try a user's task on one small batch: find its mistakes before the run, and count its work."""
 
 import warnings
+from contextlib import nullcontext
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -19,13 +20,14 @@ def try_task(task: Task, model: FlatModule, samples: Part) -> float:
     """Return the cycles of one sample's gradient, from the operations in its products and convolutions."""
     with task.blame("the dataset"):
         inputs, targets = samples[[index % len(samples) for index in range(_BATCH)]].fetch(model.flat.device)
+    counter = FlopCounterMode(display=False)
     # The counter cannot see into the fused kernels of attention and recurrent layers.
     with (
         torch.enable_grad(),
         warnings.catch_warnings(action="ignore"),
         torch.backends.mkldnn.flags(enabled=False),
         sdpa_kernel(SDPBackend.MATH),
-        FlopCounterMode(display=False) as counter,
+        nullcontext() if task.cycles_per_sample else counter,  # Counting loads much of torch.
     ):
         # torch only warns when N×1 outputs meet N targets, and then learns their mean.
         warnings.filterwarnings("error", "Using a target size")
@@ -47,4 +49,6 @@ def try_task(task: Task, model: FlatModule, samples: Part) -> float:
     except (TypeError, ValueError, RuntimeError):
         task.refuse("metric should return one number for the whole batch", "metric")
     # Whatever the layers are, every weight's gradient has to be written.
-    return max(counter.get_total_flops() / _BATCH / FLOPS_PER_CYCLE, model.layout.weights)
+    return task.cycles_per_sample or max(
+        counter.get_total_flops() / _BATCH / FLOPS_PER_CYCLE, model.layout.weights
+    )

@@ -1,0 +1,195 @@
+"""The contracts that every policy, codec and channel model must keep. Call them from your own tests.
+
+Each takes what the scenario's key takes, a built-in name or ``file.py:Class``, and raises `AssertionError`
+with the rule that was broken.
+"""
+
+import contextlib
+import copy
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from joulefl.allocator import make_policy
+from joulefl.allocator.base import Problem
+from joulefl.allocator.plugin import fault_in
+from joulefl.channel_emulator.local import LocalEmulator
+from joulefl.channel_emulator.plugin import PluginModel
+from joulefl.core import cost
+from joulefl.core.codecs import Codec, make_codec
+from joulefl.core.errors import InputError, PayloadError
+from joulefl.core.loader import load_scenario
+from joulefl.core.records import Decision, Feedback, Observation, Score, State, Vector, Work
+from joulefl.core.scenario import Scenario
+from joulefl.core.state import read_states, states_to_bytes
+
+__all__ = ["check_channel", "check_codec", "check_policy"]
+
+Overrides = Mapping[str, Any] | None
+
+_CNN_WEIGHTS, _CNN_BUFFERS, _CNN_CYCLES = 108_842, 168, 1e7
+
+
+def check_policy(
+    name: str, scenario: str | Path = "mixed-fleet", overrides: Overrides = None, rounds: int = 30
+) -> None:
+    """Play rounds against the scenario's channel, with a made-up learning curve in the place of a model.
+
+    Some rounds have nobody online, one device, a deep fade or lost gradients. In each, the plan must be
+    feasible and the arguments untouched, and a new policy that is given the saved state must do the same.
+    """
+    settings = load_scenario(scenario, {**(overrides or {}), "policy.name": name})
+    problem, emulator = _cnn_problem(settings), LocalEmulator()
+    policy, time_s, samples = make_policy(problem), 0.0, 0
+    state = policy.start()
+    _require_equal(state, make_policy(problem).start(), "start should give the same state every time")
+    for number in range(1, rounds + 1):
+        seen = _observation(settings, emulator, number, time_s)
+        twin, saved = make_policy(problem), _saved_and_loaded(state)
+        plan = _call_purely(policy.decide, seen, state)
+        fault = fault_in(problem, seen, plan)
+        _require(fault is None, f"in round {number}, {fault}")
+        _require_equal(
+            plan, twin.decide(seen, saved), "decide should depend on its arguments and the seed alone"
+        )
+
+        samples += int(plan.batch.sum())
+        feedback = _feedback(problem, emulator, seen, plan, samples)
+        state, time_s = _call_purely(policy.update, seen, plan, feedback, state), time_s + feedback.latency_s
+        again = twin.update(seen, plan, feedback, saved)
+        _require_equal(state, again, "update should depend on its arguments and the seed alone")
+        _require(
+            all(np.isfinite(float(state[queue])) for queue in policy.queues), "queues should stay finite"
+        )
+
+
+def check_codec(name: str, overrides: Overrides = None, unbiased: bool = True) -> None:
+    """Check size, repeatability, damaged payloads and, unless told not to, bias, at each width."""
+    settings = load_scenario("mnist", {**(overrides or {}), "codec.name": name}).codec
+    sizes = (700, 1, 299)
+    codec, twin = make_codec(settings, sizes), make_codec(settings, sizes)
+    random = np.random.default_rng(0)
+    gradient = (0.1 * random.laplace(0.2, size=codec.weights)).astype(np.float32)
+    spike = np.eye(1, codec.weights, 5, dtype=np.float32)[0]
+    _require(list(codec.widths) == sorted(set(codec.widths)), "widths should ascend")
+    for bits, most in zip(codec.widths, codec.payload_bits(np.array(codec.widths)), strict=True):
+        _require(codec.nearest_width(bits) == bits, "nearest_width should keep each of the widths")
+        for vector in (0 * spike, spike, gradient):
+            payload = _call_purely(codec.encode, vector, bits, 1)
+            _require(8 * len(payload) <= most, f"a payload at {bits} bits should fit payload_bits")
+            _require(payload == twin.encode(vector, bits, 1), "the same seed should give the same payload")
+            estimate = twin.decode(payload, bits, 1)
+            _require(
+                estimate.shape == vector.shape and np.isfinite(estimate).all(), "estimates should be finite"
+            )
+            _require_equal(
+                estimate, codec.decode(payload, bits, 1), "decode should depend on its arguments alone"
+            )
+        for damaged in (b"", payload[:-1], payload + b"\1", random.bytes(len(payload))):
+            try:
+                with contextlib.suppress(PayloadError), np.errstate(all="ignore"):
+                    codec.decode(damaged, bits, 1)
+            except InputError as error:
+                raise AssertionError(f"a damaged payload should raise only PayloadError: {error}") from error
+        if unbiased:
+            _check_unbiased(codec, gradient, bits)
+
+
+def check_channel(
+    path: str, scenario: str | Path = "mnist", overrides: Overrides = None, rounds: int = 30
+) -> None:
+    """Check that a model gives finite gains, and the same ones in whatever order rounds are asked for."""
+    settings = load_scenario(scenario, {**(overrides or {}), "channel.model": path})
+    moments = [(number, (number - 1) * settings.targets.latency_s) for number in range(1, rounds + 1)]
+    model, twin = PluginModel(settings), PluginModel(settings)
+    answers = {moment: (model.amplitude(*moment), model.online(*moment)) for moment in moments}
+    for moment in 2 * moments[::-1]:
+        again = twin.amplitude(*moment), twin.online(*moment)
+        _require_equal(
+            answers[moment], again, "a round's channel should depend on its arguments and the seed alone"
+        )
+
+
+def _cnn_problem(scenario: Scenario) -> Problem:
+    count = scenario.devices.count
+    codec = make_codec(scenario.codec, (_CNN_WEIGHTS,))
+    fleet = cost.make_fleet(scenario.devices)
+    return Problem(scenario, fleet, codec, _CNN_BUFFERS, np.full(count, _CNN_CYCLES), np.full(count, 1000))
+
+
+def _observation(scenario: Scenario, emulator: LocalEmulator, number: int, time_s: float) -> Observation:
+    channel, count = emulator.channel(scenario, number, time_s), scenario.devices.count
+    online = {3: np.zeros(count, bool), 5: np.arange(count) == count - 1}.get(number % 10, channel.online)
+    gain = channel.estimate.gain() * (1e-4 if number % 10 == 7 else 1)
+    return Observation(number, time_s, scenario.targets, online, gain, np.zeros(count))
+
+
+def _feedback(
+    problem: Problem, emulator: LocalEmulator, seen: Observation, plan: Decision, samples: int
+) -> Feedback:
+    chosen = plan.devices
+    delivered = (chosen + seen.round) % 7 > 0
+    work = Work(
+        decision=plan,
+        gain=seen.gain[chosen],
+        cycles=problem.cycles(chosen, plan.batch),
+        payload_bits=problem.payload_bits(plan.bits),
+        downlink_s=seen.delay_s[chosen],
+        server_cycles=problem.server_cycles_per_gradient * int(delivered.sum()),
+        ris_elements_on=0,
+        latency_limit_s=seen.targets.latency_s,
+    )
+    bill, error = emulator.charge(problem.scenario, work), 0.9 / np.sqrt(1 + samples / 10)
+    estimate = Score(1 - error, 256) if seen.round % 4 == 0 else None
+    return Feedback(
+        bill.latency_s, bill.energy_j, delivered, np.where(delivered, 2.5 * error, np.nan), estimate
+    )
+
+
+def _check_unbiased(codec: Codec, vector: Vector, bits: float, draws: int = 100) -> None:
+    errors = np.array(
+        [codec.decode(codec.encode(vector, bits, seed), bits, seed) - vector for seed in range(draws)], float
+    )
+    # Without bias, averaging divides the squared error by the draws, and the error along the vector is luck.
+    signal = float(vector @ vector)
+    along = errors @ vector / signal
+    averages_out = np.sum(errors.mean(0) ** 2) <= 2 * np.sum(errors**2) / draws**2 + 1e-12 * signal
+    _require(
+        averages_out and abs(along.mean()) <= 5 * stats.sem(along) + 1e-6,
+        f"estimates at {bits} bits are biased",
+    )
+
+
+def _saved_and_loaded(state: State) -> State:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "state")
+        try:
+            path.write_bytes(states_to_bytes({"policy": state}))
+        except Exception as error:
+            raise AssertionError(
+                f"a state should hold only numbers and arrays, to be saved: {error}"
+            ) from error
+        return read_states(path)["policy"]
+
+
+def _call_purely(method: Any, *arguments: Any) -> Any:
+    before = copy.deepcopy(arguments)
+    result = method(*arguments)
+    for old, new in zip(before, arguments, strict=True):
+        _require_equal(old, new, f"{method.__name__} should leave its arguments as they are")
+    return result
+
+
+def _require_equal(one: Any, other: Any, rule: str) -> None:
+    one, other = (asdict(thing) if is_dataclass(thing) else thing for thing in (one, other))  # type: ignore[arg-type]
+    np.testing.assert_equal(one, other, rule)
+
+
+def _require(condition: Any, rule: str) -> None:
+    if not condition:
+        raise AssertionError(rule)
