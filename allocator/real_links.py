@@ -78,7 +78,7 @@ def plan_on_links(
     worth = problem.scenario.task.local_steps * step_worth(samples.sum(axis=1))
     deadline, length = _choose(worth, round_s, energy_j, problem.idle_power_w, pace)
 
-    # Weights by batch alone would lean to the fast devices' data; by the size of the data, they would be noisy.
+    # Weights by batch alone would lean to the fast devices' data; by data size alone they would be noisy.
     weight = np.sqrt(samples[length] * problem.samples[devices])
     weight *= samples[length].sum() / weight.sum()
     band_hz = np.full(len(devices), problem.scenario.channel.bandwidth_hz / len(devices))

@@ -63,8 +63,10 @@ def make_client_app(local: Local | None = None, trainer: Trainer | None = None) 
             raise InputError(f"this device's model has {signature}, but the server's has {setup.signature}")
         context.state[RECORD] = ConfigRecord({"scenario": setup.scenario, "name": name})
         samples = worker.trainer.samples(worker.indices[name])
-        hello = Hello(name=name, signature=signature, samples=samples, hardware=own.instruments.describe())
-        return _reply(message, hello)
+        hardware = own.instruments.describe()
+        if not worker.trainer.server_has_data:  # The server has no sample to count the work on.
+            hardware["cycles_per_sample"] = worker.trainer.cycles_per_sample
+        return _reply(message, Hello(name=name, signature=signature, samples=samples, hardware=hardware))
 
     @app.query(PROBE)
     def probe(message: Message, context: Context) -> Message:

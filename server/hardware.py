@@ -8,23 +8,31 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from joulefl.allocator.base import Problem
 from joulefl.core.messages import Hello
-from joulefl.core.settings.base import Frequency
+from joulefl.core.settings.base import Cycles, Frequency
 
 log = logging.getLogger(__name__)
 
+_CYCLES: TypeAdapter[float] = TypeAdapter(Cycles)
+_STEPS: TypeAdapter[set[float]] = TypeAdapter(Annotated[set[Frequency], Field(max_length=256)])
+
 
 def with_device(problem: Problem, device: int, hello: Hello) -> Problem:
-    """Return the problem with a device's samples and clock steps; the same object if they are no news.
+    """Return the problem with a device's samples, cycles and clock steps; the same object without news.
 
     A device that cannot set its clock, or on a real network does not offer to, runs at one clock: the one
     that it names, or else the scenario's highest.
     """
     if problem.samples[device] != hello.samples:
         problem = replace(problem, samples=_with(problem.samples, device, hello.samples))
+    cycles = (
+        None if problem.scenario.devices.cycles_per_sample else _claim(hello, "cycles_per_sample", _CYCLES)
+    )
+    if cycles and cycles != problem.cycles_per_sample[device]:
+        problem = replace(problem, cycles_per_sample=_with(problem.cycles_per_sample, device, cycles))
     if "freq_steps_hz" not in hello.hardware and not problem.scenario.network.real:
         return problem
     fleet = problem.fleet
-    steps = _steps_hz(hello) or (float(fleet.freq_max_hz[device]),)
+    steps = tuple(sorted(_claim(hello, "freq_steps_hz", _STEPS) or [float(fleet.freq_max_hz[device])]))
     if steps == fleet.freq_steps_hz[device]:
         return problem
     fleet = replace(
@@ -36,15 +44,13 @@ def with_device(problem: Problem, device: int, hello: Hello) -> Problem:
     return replace(problem, fleet=fleet)
 
 
-def _steps_hz(hello: Hello) -> tuple[float, ...]:
-    steps = hello.hardware.get("freq_steps_hz", [])
+def _claim(hello: Hello, key: str, kind: TypeAdapter[Any]) -> Any:
+    """Return one of the things that a device said, or None if it did not or it makes no sense."""
     try:
-        return tuple(
-            sorted(TypeAdapter(Annotated[set[Frequency], Field(max_length=256)]).validate_python(steps))
-        )
+        return kind.validate_python(hello.hardware[key]) if key in hello.hardware else None
     except ValidationError:
-        log.warning("%s lists clock steps that make no sense, so its clock counts as fixed", hello.name)
-        return ()
+        log.warning("Passing over the %s of %s, which makes no sense", key, hello.name)
+        return None
 
 
 def _with(values: Any, index: int, value: object) -> Any:

@@ -23,6 +23,8 @@ _MATTERS = 0.15
 #: What cannot wait may overdraw its allowance by this many latency limits.
 _OVERDRAFT = 2.0
 _SERVER_JITTER_S = 0.002
+#: The most of the wall-clock time to spend on tests that send the whole model to every device.
+_TEST_SHARE = 0.2
 
 
 class MeasuredMedium:
@@ -50,6 +52,8 @@ class MeasuredMedium:
         self._server = TimeFit((2 * gradient_s, gradient_s), (1.5, 1.0), _SERVER_JITTER_S)
         self._probing = Allowance(scenario.network.probe_share)
         self._catching_up = Allowance(scenario.network.probe_share)
+        self._testing = Allowance(_TEST_SHARE)
+        self._test_began_s: float | None = None
         self._round, self._limit_s = 0, scenario.targets.latency_s
         self._counted_until_s: float | None = None
         self._began_s = 0.0
@@ -153,10 +157,18 @@ class MeasuredMedium:
         )
         return work, self._bill(work, latency_s)
 
+    def allows_test(self) -> bool:
+        """Return whether to test on the devices now. On a slow link, that takes as long as many rounds."""
+        self._test_began_s = None if self._testing.debt_s(self._now()) else self._now()
+        return self._test_began_s is not None
+
     def elapsed_s(self, bill: Bill) -> float:
         """Return the wall-clock time since the last call, or since the first round was prepared."""
         before_s, self._counted_until_s = self._counted_until_s, self._now()
         assert before_s is not None
+        if self._test_began_s is not None:
+            self._testing.spend(self._test_began_s, self._counted_until_s - self._test_began_s)
+            self._test_began_s = None
         return self._counted_until_s - before_s
 
     def state(self) -> State:
@@ -166,7 +178,7 @@ class MeasuredMedium:
         """Devices join a resumed run anew, and are measured anew."""
 
     def _new_fit(self, device: int) -> DeviceFit:
-        return DeviceFit(self._given.encode_cycles[device], self._given.cycles_per_sample[device])
+        return DeviceFit(self._given.encode_cycles[device], self.problem.cycles_per_sample[device])
 
     def _bill(self, work: Work, latency_s: float) -> Bill:
         """As the ledger's, but a real radio sends at its full power."""
