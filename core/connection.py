@@ -88,7 +88,7 @@ def probe(
     Raises `UnreachableError` if waiting may help, and `InputError` if it cannot.
     """
     host, port = split_address(address)
-    context = ssl.create_default_context(cadata=credentials.authority.decode("ascii", "ignore"))
+    context = ssl.create_default_context(cadata=credentials.authority.decode())
     context.load_cert_chain(credentials.folder / CERTIFICATE_FILE, credentials.folder / KEY_FILE)
     context.set_alpn_protocols(["h2"])
     try:

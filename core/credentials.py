@@ -9,12 +9,15 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 
 from joulefl.core.errors import InputError
 
 AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "cert.pem", "key.pem"
 #: The names of the holders that are not devices. No device's name has a space.
 SERVER, EMULATOR, TOKEN = "joulefl server", "joulefl emulator", "joulefl enrolment"
+
+_PEM = serialization.Encoding.PEM
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ def load_credentials(folder: Path, holder: str | None = None) -> Credentials:
     try:
         authority, certificate = map(x509.load_pem_x509_certificate, pems[:2])
         certificate.verify_directly_issued_by(authority)
-        intact = serialization.load_pem_private_key(pems[2], None).public_key() == certificate.public_key()
+        key = serialization.load_pem_private_key(pems[2], None)
+        intact = key.public_key() == certificate.public_key()
     except (ValueError, TypeError, InvalidSignature):
         intact = False
     if not intact:
@@ -54,7 +58,10 @@ def load_credentials(folder: Path, holder: str | None = None) -> Credentials:
     name = name_in(certificate)
     if holder not in (None, name if " " in name else "device"):
         raise InputError(f"{folder}: these are the credentials of {name}, not of a {holder}")
-    return Credentials(folder, name, *pems)
+    # Written anew, since gRPC cannot read a file that an editor has given a byte-order mark.
+    return Credentials(
+        folder, name, authority.public_bytes(_PEM), certificate.public_bytes(_PEM), _key_pem(key)
+    )
 
 
 def save_credentials(folder: Path, authority: bytes, certificate: bytes, key: bytes) -> None:
@@ -77,8 +84,7 @@ def write_private(path: Path, content: bytes) -> None:
 def new_key() -> tuple[ec.EllipticCurvePrivateKey, bytes]:
     """Return a new P-256 key, and its PEM text."""
     key = ec.generate_private_key(ec.SECP256R1())
-    encoding, layout = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    return key, key.private_bytes(encoding, layout, serialization.NoEncryption())
+    return key, _key_pem(key)
 
 
 def name_in(certificate: x509.Certificate) -> str:
@@ -86,3 +92,7 @@ def name_in(certificate: x509.Certificate) -> str:
     return "".join(
         str(part.value) for part in certificate.subject.get_attributes_for_oid(x509.OID_COMMON_NAME)
     )
+
+
+def _key_pem(key: PrivateKeyTypes) -> bytes:
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())

@@ -66,7 +66,7 @@ def assert_same(left, right):
 
 @pytest.mark.parametrize(
     ("preset", "overrides"),
-    [("mnist", {}), ("mnist-ris", {}), ("mixed-fleet", {"channel.estimate_age_s": 0.01})],
+    [("mnist", {}), ("mnist-ris", {}), ("mixed-fleet", {"channel.estimate_error_db": 2.0})],
 )
 def test_every_bit_equals_the_local_answer_however_often_it_is_asked(keys, preset, overrides):
     scenario, local = load_scenario(preset, overrides, seed=7), LocalEmulator()

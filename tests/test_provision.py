@@ -93,14 +93,6 @@ def test_the_wrong_folder_or_mixed_files_are_named(tmp_path):
         load_credentials(a)
 
 
-def test_files_that_went_through_windows_still_load(tmp_path):
-    provision(tmp_path, NAMES)
-    clean = load_credentials(tmp_path / "devices" / "a")
-    for path in clean.folder.iterdir():
-        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert load_credentials(clean.folder).name == "a"
-
-
 @pytest.mark.parametrize(
     "address", ["hub", "hub:0", "hub:99999", ":80", "http://hub:80", "::1:80", "a..b:80"]
 )

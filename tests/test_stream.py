@@ -102,6 +102,13 @@ def test_a_failed_round_is_reported_and_the_device_stays(network):
     assert network.ask(network.node("a"))[0].has_content()
 
 
+def test_a_dismissed_device_says_why_and_does_not_come_back(network):
+    ending = network.join("a")
+    network.grid.dismiss(network.node("a"), "its model is 3×3")
+    assert isinstance(ending.exception(PATIENCE_S), InputError)
+    assert "its model is 3×3" in str(ending.exception())
+
+
 def test_a_duplicate_is_refused_and_a_check_disturbs_nobody(network):
     network.join("a")
     node = network.node("a")
@@ -110,6 +117,12 @@ def test_a_duplicate_is_refused_and_a_check_disturbs_nobody(network):
     check_health(network.address, load_credentials(network.keys / "server"))
     assert network.grid.get_node_ids() == [node]
     assert len(network.ask(node)) == 1
+
+
+def test_credentials_that_went_through_a_windows_editor_still_work(network):
+    for path in (folder := network.keys / "devices" / "a").iterdir():
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert check_server(network.address, folder) == "a"
 
 
 @pytest.mark.parametrize("network", [{"timeout_s": 0.5}], indirect=True)
