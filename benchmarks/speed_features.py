@@ -1,4 +1,4 @@
-"""The sections that cover the product: tenfold scaling, each policy, codec and channel, and each interface."""
+"""The sections that cover the product: tenfold scaling, and each policy, codec, channel and interface."""
 
 import subprocess
 import sys
@@ -76,7 +76,7 @@ def _series(label: str, figures: Mapping[int, tuple[float, float]]) -> Iterator[
 
 
 def features(scratch: Path) -> Rows:
-    """A simulated round of the CNN on 9 devices, without evaluation. Policies differ in the work they order."""
+    """A simulated round of the CNN on 9 devices, without evaluation. Policies order different work."""
     yield "Setting", "A round"
     trace = scratch / "trace.csv"
     lines = (

@@ -70,7 +70,7 @@ def round_s(ends: Sequence[float]) -> float:
 
 
 def isolated(function: Callable[..., T], *arguments: Any, torch: bool = True) -> tuple[T, float]:
-    """Return a function's result in a new process, and its peak memory in MB. With `torch`, imports are done."""
+    """Return a function's result in a new process, and its peak MB. With `torch`, our imports are done."""
     context = multiprocessing.get_context("forkserver" if torch else "spawn")
     context.set_forkserver_preload(["joulefl.lab.simulation", "joulefl.tasks.torch_trainer"])
     with ProcessPoolExecutor(1, context) as pool:

@@ -104,7 +104,7 @@ def pfl(devices: int, rounds: int) -> list[float]:
 
 
 def flower(devices: int, rounds: int) -> list[float]:
-    """Flower's own FedAdam, with one actor on each core. An actor keeps its model and data between messages."""
+    """Flower's own FedAdam, with an actor on each core that keeps its model and data between messages."""
     from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
     from flwr.clientapp import ClientApp
     from flwr.serverapp import Grid, ServerApp

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -207,14 +206,14 @@ class Digest:
 
 
 def _count_lines(log: Path) -> int:
-    """Count the whole lines. A run that is still going, or was killed, may have half of one more."""
     if not log.exists():
         return 0
-    with log.open("rb") as file:
-        return sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 20), b""))
+    with log.open("rb", buffering=1 << 20) as file:
+        return sum(1 for _ in file)
 
 
 def _lines(log: Path, count: int) -> Iterator[_Line]:
+    """Yield the first `count` lines. A run that is still going, or was killed, may end in half of one."""
     if not count:
         return
     decode = msgspec.json.Decoder(_Line).decode
@@ -225,4 +224,6 @@ def _lines(log: Path, count: int) -> Iterator[_Line]:
             try:
                 yield decode(text.removeprefix(b"\xef\xbb\xbf"))
             except ValueError as error:
+                if not text.endswith(b"\n"):
+                    return
                 raise InputError(f"{log}, line {number}: not a round of a run. {error}") from None
