@@ -84,7 +84,9 @@ class Algorithm2(Lyapunov):
             growth = settings.step_y * (wanted - samples)
         else:
             gain = _GAIN_Y_FOR_DEADLINE / settings.v if len(decision.devices) else 0.0
-            growth = self._growth(state, targets, gain * (1 - samples / wanted))
+            # Y gives way while more than a round's time is owed, or it would outrun Z.
+            owed = clip(state["debt_s"] / targets.latency_s - 1, 0.0, 1.0)
+            growth = self._growth(state, targets, gain * (1 - samples / wanted - owed))
         state["Y"] = self._bounded_y(state["Y"] + growth, state, targets)
         woken = bool(was_met) and targets.rate is None
         return self.settled(observation, state, targets.latency_s, again=woken)

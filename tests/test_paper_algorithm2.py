@@ -123,7 +123,7 @@ def test_it_rests_at_the_target_and_wakes_for_a_higher_one():
 
 def test_it_follows_a_new_latency_limit():
     trace = drive(
-        problem_of(overrides={"targets.within_s": 9, "changes": [{"round": 41, "latency_s": 0.03}]}), 100
+        problem_of(overrides={"targets.within_s": 9, "changes": [{"round": 41, "latency_s": 0.03}]}), 160
     )
     assert np.mean(trace.latency_s[:40]) == pytest.approx(0.05, rel=0.05)
     assert np.mean(trace.latency_s[40:]) == pytest.approx(0.03, rel=0.05)

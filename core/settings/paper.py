@@ -23,7 +23,7 @@ class Paper(Section):
     """A first guess at the samples that the target needs. The learning curve corrects it."""
     pace: Annotated[float, Field(ge=0.01, le=100)] = 1.05
     """Without targets.rate, Algorithm 2 aims to finish in targets.within_s divided by this."""
-    breadth: Annotated[float, Field(ge=0, le=1)] = 0.4
+    breadth: Annotated[float, Field(ge=0, le=1)] = 0.25
     """The most that Algorithm 2's queue Q pays for a device, as a share of the price of a round's time."""
     window_rounds: Annotated[Count, Field(le=10_000)] = 10
     """K of (48): targets.rate is the gain in accuracy over this many rounds."""
