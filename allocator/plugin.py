@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from inspect import isabstract
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,8 @@ class PluginPolicy(Policy):
             plan = self._policy.decide(observation, state)
             if not isinstance(plan, Decision):
                 raise InputError(f"{where}: decide should return a Decision, not {type(plan).__name__}")
-            plan = replace(plan, **{name: np.asarray(getattr(plan, name)) for name in _ARRAYS})
+            arrays: dict[str, Any] = {name: np.asarray(getattr(plan, name)) for name in _ARRAYS}
+            plan = replace(plan, **arrays)
             if fault := fault_in(self.problem, observation, plan):
                 raise InputError(f"{where}: in the plan for round {observation.round}, {fault}")
         return plan if len(plan.devices) else self.problem.nobody()

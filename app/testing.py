@@ -1,7 +1,7 @@
 """The contracts that every policy, codec and channel model must keep. Call them from your own tests.
 
 Each takes what the scenario's key takes, a built-in name or ``file.py:Class``, and raises `AssertionError`
-with the rule that was broken.
+with the rule that was broken, or the `InputError` that a run would end with.
 """
 
 import contextlib

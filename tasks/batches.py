@@ -64,7 +64,7 @@ def joined(batches: list[Any]) -> Any:
 def labels(data: Any) -> Ints:
     """Return a class for each sample: its target, the largest of several, or the decile of a real one."""
     if type(data) is TensorDataset:
-        targets = data.tensors[1]
+        targets: Any = data.tensors[1]
     elif len(getattr(data, "targets", ())) == len(data):
         targets = data.targets
     else:

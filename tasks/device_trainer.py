@@ -1,5 +1,6 @@
 """A task whose data stays on the devices, which then validate and test too."""
 
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from joulefl.tasks.batches import Part
 from joulefl.tasks.factory import seeded
 from joulefl.tasks.task import Task
 from joulefl.tasks.torch_trainer import TorchTrainer
+
+log = logging.getLogger(__name__)
 
 #: A device holds out one sample in this many for validation, and as many for the test.
 _HELD_OUT_ONE_IN = 10
@@ -62,6 +65,8 @@ class DeviceTrainer(TorchTrainer):
             held = self._read(device)
             if len(held.train):
                 self._try_once(held.train)
+            else:
+                log.warning("%s has no samples, so it will not train", self._names[device])
             self._holdings[device] = held
         return self._holdings[device]
 

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 #: Fewer values of a channel than this give no usable mean and variance. torch refuses one.
 FEWEST_VALUES = 8
-_SMALL_BATCH_MOMENTUM = 0.1
 
 
 class Norms:
@@ -26,7 +24,10 @@ class Norms:
             layer.__dict__["momentum"] = max(momentum, 1 / (batches_seen + 1))
 
     def allow_small_batches(self) -> None:
-        """Let a layer that gets too few values update its running statistics and normalize with those."""
+        """Let a layer that gets too few values normalize with its running statistics, and leave them be.
+
+        Updating them too would undo each step's change of mean and scale, and the weights would run away.
+        """
         for layer in self.layers:
             layer.register_forward_pre_hook(_before)
             layer.register_forward_hook(_after, always_call=True)
@@ -35,11 +36,6 @@ class Norms:
 def _before(layer: Any, arguments: tuple[Tensor, ...]) -> None:
     inputs = arguments[0]
     if layer.training and inputs.numel() < FEWEST_VALUES * layer.num_features:
-        values = inputs.detach().transpose(0, 1).reshape(layer.num_features, -1)
-        # Through .data, since autograd may hold these from an earlier use of the same layer.
-        mean, variance = layer.running_mean.data, layer.running_var.data
-        variance.lerp_(torch.square(values - mean[:, None]).mean(1), _SMALL_BATCH_MOMENTUM)
-        mean.lerp_(values.mean(1), _SMALL_BATCH_MOMENTUM)
         layer.training, layer.paused = False, True
 
 

@@ -179,6 +179,15 @@ def test_zeros_stay_zero_and_a_spike_survives():
     assert joulefl.decode(joulefl.encode(vector, 0.1)) == pytest.approx(vector, abs=2)
 
 
+@pytest.mark.parametrize("name", CODECS)
+def test_a_tensor_of_zeros_gets_no_noise(name):
+    vector, coder = normal(1000), codec(name, 300, 7, 693)
+    vector[300:308] = 0
+    bits = coder.nearest_width(4)
+    (estimate,) = estimates(coder, vector, bits, 1)
+    assert not estimate[300:307].any() and np.mean((estimate - vector) ** 2) < 0.03
+
+
 def test_none_is_exact():
     vector = gradient_like(100)
     assert np.array_equal(joulefl.decode(joulefl.encode(vector, codec="none")), vector)

@@ -1,6 +1,8 @@
 """What every codec offers."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 from joulefl.core.errors import PayloadError
@@ -25,6 +27,11 @@ class Codec(ABC):
         self.settings = settings
         self.sizes = sizes
         self.weights = sum(sizes)
+
+    @cached_property
+    def tensors(self) -> list[slice]:
+        """Where each tensor that is not empty lies in a vector."""
+        return [slice(start, stop) for start, stop in pairwise((0, *accumulate(self.sizes))) if stop > start]
 
     def nearest_width(self, bits: float) -> float:
         """Return the bits a weight that this codec uses when asked for `bits`."""

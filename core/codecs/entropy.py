@@ -1,6 +1,7 @@
 """Dithered quantization with one step, as fine as the budget allows, and entropy-coded indices."""
 
 import struct
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ _WHOLE_SHARE = 128
 _ATTEMPTS = 8
 _HEADER = struct.Struct("<Bf")
 _ZEROS = _HEADER.pack(0, 0.0)
+#: Comes before that byte, with a bit for each tensor, when some tensors are all zero.
+_MASKED = b"\xff"
 
 
 def budget_bytes(weights: int, bits: Any) -> Any:
@@ -43,7 +46,7 @@ class EntropyCodec(Codec):
     """
 
     # Measured at 1 bit a weight. Lower rates cost less and higher ones more: see docs/codecs.md.
-    encode_cycles_per_weight = 29.0
+    encode_cycles_per_weight = 30.0
     decode_cycles_per_weight = 11.0
     widths = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 
@@ -54,10 +57,24 @@ class EntropyCodec(Codec):
         return 8 * budget_bytes(self.weights, bits)
 
     def encode(self, vector: Vector, bits: float, seed: int) -> bytes:
-        return encode_within(vector, int(budget_bytes(self.weights, bits)), seed)
+        budget, prefix = int(budget_bytes(self.weights, bits)), b""
+        # A tensor with no gradient must get no noise, which Adam would turn into full steps.
+        idle = [not (vector[tensor.start] or vector[tensor].any()) for tensor in self.tensors]
+        if any(idle) and self._mask_end <= budget // 4:
+            prefix = _MASKED + np.packbits(idle).tobytes()
+        return prefix + encode_within(vector, budget - len(prefix), seed)
 
     def decode(self, payload: bytes, bits: float, seed: int) -> Vector:
-        return decode_weights(payload, self.weights, seed)
+        if not payload.startswith(_MASKED):
+            return decode_weights(payload, self.weights, seed)
+        vector = decode_weights(payload[self._mask_end :], self.weights, seed)
+        for tensor in compress(self.tensors, np.unpackbits(np.frombuffer(payload[1 : self._mask_end], "u1"))):
+            vector[tensor] = 0
+        return vector
+
+    @property
+    def _mask_end(self) -> int:
+        return len(_MASKED) + levels.packed_bytes(len(self.tensors), 1)
 
 
 def encode_within(vector: Vector, budget: int, seed: int) -> bytes:

@@ -29,7 +29,8 @@ def quantize(unit: Vector, width: int, seed: int | str) -> bytes:
         scaled += dither(seed, chunk)
         np.rint(scaled, out=scaled)
         indices = scaled.clip(np.float32(0), np.float32(top), out=scaled).astype(_index_type(width))
-        parts.append(indices if width % 8 == 0 else np.packbits(indices & _PLANES[width] != 0))
+        packed = indices if width % 8 == 0 else np.packbits(indices & _PLANES[width] != 0)
+        parts.append(packed.tobytes())
     return b"".join(parts)
 
 

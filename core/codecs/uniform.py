@@ -1,7 +1,6 @@
 """The papers' dithered uniform quantizer, (6) to (8) of the journal paper."""
 
 from functools import cached_property
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,7 @@ class UniformCodec(Codec):
     def encode(self, vector: Vector, bits: float, seed: int) -> bytes:
         if self.settings.range is None:
             unit = vector.astype(np.float32)
-            header = b"".join(levels.normalize(unit[tensor]) for tensor in self._tensors)
+            header = b"".join(levels.normalize(unit[tensor]) for tensor in self.tensors)
         else:
             radius = np.float32(self.settings.range / 2)
             unit, header = vector.astype(np.float32, copy=False).clip(-radius, radius) / radius, b""
@@ -43,14 +42,10 @@ class UniformCodec(Codec):
         vector = levels.restore(indices, self.weights, int(bits), seed, self.settings.subtractive)
         if self.settings.range is not None:
             return levels.rescale(vector, self.settings.range / 2)
-        for index, tensor in enumerate(self._tensors):
+        for index, tensor in enumerate(self.tensors):
             levels.denormalize(vector[tensor], payload, index * levels.RANGE.size)
         return vector
 
     @cached_property
-    def _tensors(self) -> list[slice]:
-        return [slice(start, stop) for start, stop in pairwise((0, *accumulate(self.sizes))) if stop > start]
-
-    @cached_property
     def _header_bytes(self) -> int:
-        return levels.RANGE.size * len(self._tensors) if self.settings.range is None else 0
+        return levels.RANGE.size * len(self.tensors) if self.settings.range is None else 0
