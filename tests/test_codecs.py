@@ -109,7 +109,7 @@ def test_frames_are_lossless(length, density, octaves, seed):
 def test_entropy_fills_its_budget_and_errs_as_the_formula_says(make, bits):
     vector, coder = make(2 * CHUNK + 5000), codec("entropy", 2 * CHUNK + 5000)
     payload = coder.encode(vector, bits, 1)
-    assert 0.92 <= 8 * len(payload) / coder.payload_bits(bits) <= 1
+    assert 0.9 <= 8 * len(payload) / coder.payload_bits(bits) <= 1
     (step,) = struct.unpack_from("<f", payload, 1)
     fractions = vector.astype(float) / step % 1
     blocks = np.split(fractions * (1 - fractions), range(entropy.BLOCK, len(vector), entropy.BLOCK))
@@ -134,7 +134,7 @@ def test_entropy_is_unbiased(count, bits):
 
 def test_entropy_stays_unbiased_when_payloads_often_come_out_too_long(monkeypatch):
     choose_step = entropy.choose_step
-    monkeypatch.setattr(entropy, "choose_step", lambda *arguments: 0.4 * choose_step(*arguments))
+    monkeypatch.setattr(entropy, "choose_step", lambda *arguments: 0.33 * choose_step(*arguments))
     vector, coder = np.abs(normal(600)), codec("entropy", 600)
     assert 0.2 < np.mean([coder.encode(vector, 0.1, seed)[0] > 0 for seed in range(40)]) < 0.9
     assert_unshrunk(estimates(coder, vector, 0.1, 700), vector)

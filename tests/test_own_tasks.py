@@ -34,15 +34,8 @@ def test_an_awkward_model_trains_and_loads(tmp_path, batch):
     model, trainer = joulefl.load_model(tmp_path / "run"), make_trainer(settings)
     before, after = trainer.export(trainer.initial_values(), 0), model.state_dict()
     unchanged = {name for name in after if np.array_equal(before[name], after[name])}
-    assert unchanged == {
-        "frozen.weight",
-        "frozen.bias",
-        "unused.weight",
-        "unused.bias",
-        "order",
-        "key",
-        "mask",
-    }
+    fixed = {"frozen.weight", "frozen.bias", "unused.weight", "unused.bias", "order", "key", "mask"}
+    assert unchanged == fixed | ({"norm.running_mean", "norm.running_var"} if batch == 1 else set())
     assert model.first.weight is model.second.weight
     assert trainer.layout.weights == 32 + 256 + 51 + 6 + 1
     assert model.calls == model.norm.num_batches_tracked == 100
