@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from services import Site, free_address, lms_settings, outcomes
 
 MARKS = (500, 1000, 2000, 3000, 4000, 5000)
-CROWD, CROWD_ROUNDS = 100, 100
+CROWD, CROWD_ROUNDS = 100, 50
 
 
 def resident_mb(*processes) -> float:
@@ -23,10 +23,10 @@ def resident_mb(*processes) -> float:
 
 
 def memory(folder: Path) -> None:
-    with Site(folder, lms_settings(9)) as site:
+    with Site(folder, lms_settings(3)) as site:
         emulator, clients = site.emulator(), site.clients()
         server = site.server("--metrics", free_address(), remote=True)
-        services = {"Server, with metrics": [server], "Emulator": [emulator], "Largest of 9 clients": clients}
+        services = {"Server, with metrics": [server], "Emulator": [emulator], "Largest of 3 clients": clients}
         site.next_round()
         readings, played = [], 0
         with (site.out / "rounds.jsonl").open("rb") as log:

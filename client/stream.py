@@ -15,7 +15,8 @@ from joulefl.client import flower_compat
 from joulefl.client.admission import StaleCredentialsError, enrol, explain
 from joulefl.core.connection import UnreachableError, dial, probe
 from joulefl.core.credentials import CERTIFICATE_FILE, SERVER, TOKEN, Credentials, load_credentials
-from joulefl.core.errors import InputError, JouleflError
+from joulefl.core.errors import JouleflError
+from joulefl.core.plugins import PluginError
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +115,15 @@ def answer(app: ClientApp, instruction: Message, context: Context) -> Message:
     try:
         return app(instruction, context)
     except Exception as error:
-        # If it could not join, the server sends the reason back as a refusal.
-        if not (isinstance(error, InputError) and instruction.metadata.message_type == MessageType.QUERY):
-            log.error("Could not answer the server: %s", error, exc_info=not isinstance(error, InputError))
-        return Message(Error(0, str(error)[:400] or type(error).__name__), reply_to=instruction)
+        reason = _public_reason(error)
+        # A device that cannot join gets the reason back as its refusal, and prints it then.
+        if reason != str(error) or instruction.metadata.message_type != MessageType.QUERY:
+            log.error("Could not answer the server: %s", error, exc_info=not isinstance(error, JouleflError))
+        return Message(Error(0, reason[:400]), reply_to=instruction)
+
+
+def _public_reason(error: Exception) -> str:
+    """Return what the server may hear of an error. A text that is not ours can quote the device's data."""
+    if isinstance(error, PluginError):
+        return error.public
+    return str(error) if isinstance(error, JouleflError) else type(error).__name__

@@ -14,10 +14,11 @@ from services import PATIENCE_S, free_address, wait_until
 
 from joulefl.client import flower_compat as client_side
 from joulefl.client.admission import check_server, enrol
-from joulefl.client.stream import Device
+from joulefl.client.stream import Device, answer
 from joulefl.core.connection import UnreachableError, check_health, dial
 from joulefl.core.credentials import Credentials, load_credentials
 from joulefl.core.errors import InputError, PayloadError
+from joulefl.core.plugins import PluginError
 from joulefl.server import admission
 from joulefl.server import flower_compat as server_side
 from joulefl.server.provision import provision
@@ -98,8 +99,19 @@ def test_a_late_reply_is_never_taken_for_the_next(network):
 def test_a_failed_round_is_reported_and_the_device_stays(network):
     network.join("a")
     (reply,) = network.ask(network.node("a"), pause_s=-1.0)
-    assert "non-negative" in reply.error.reason
+    assert reply.error.reason == "ValueError"
     assert network.ask(network.node("a"))[0].has_content()
+
+
+@pytest.mark.parametrize("error", [ValueError("secret"), PluginError("task.py:3", "secret")])
+@pytest.mark.parametrize("kind", ["train", "query"])
+def test_an_errors_text_stays_on_the_device(error, kind, caplog):
+    def failing(message, context):
+        raise error
+
+    server_side.claim_identity()
+    assert b"secret" not in client_side.pack_reply(answer(failing, Message(record(), 7, kind), None))
+    assert "secret" in caplog.text
 
 
 def test_a_dismissed_device_says_why_and_does_not_come_back(network):
