@@ -87,7 +87,7 @@ def make_client_app(local: Local | None = None, trainer: Trainer | None = None) 
 
 
 def _reply(message: Message, fields: Fields) -> Message:
-    return Message(RecordDict({RECORD: ConfigRecord(fields.model_dump())}), reply_to=message)
+    return Message(RecordDict({RECORD: ConfigRecord(fields.record())}), reply_to=message)
 
 
 def _read_scenario(text: str) -> Scenario:

@@ -95,7 +95,9 @@ class Shelf(InProcessGrid):
             replies += [reply] * bool(took_s <= timeout)
             longest_s = max(longest_s, min(took_s, timeout))
         self.now_s += longest_s + 0.002
-        self.probing_s += longest_s * any("padding" in message.content[RECORD] for message in messages)
+        self.probing_s += longest_s * any(
+            message.metadata.message_type == "query.probe" for message in messages
+        )
         return replies
 
 

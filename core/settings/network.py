@@ -12,6 +12,9 @@ REAL_DEFAULTS: dict[str, Any] = {
     "targets.latency_s": 1.0,
     "targets.within_s": 60.0,
     "task.local_steps": 8,
+    "task.local_learning_rate": 0.005,
+    "optimizer.learning_rate": 0.002,
+    "optimizer.momentum": 0.3,
     "codec.downlink_bits": 1.0,
 }
 
