@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import speed_features
+import speed_interfaces
 import speed_targets
 from speed_measure import CPU_TIME, print_table
 
@@ -24,8 +25,8 @@ SECTIONS = {
         speed_targets.report,
         speed_features.scaling,
         speed_features.features,
-        speed_features.interfaces,
-        speed_features.containers,
+        speed_interfaces.interfaces,
+        speed_interfaces.containers,
     )
 }
 

@@ -12,6 +12,7 @@ from joulefl.lab.report_metric import Metric
 from joulefl.lab.report_page import write_page
 from joulefl.lab.sweep_plan import MANIFEST
 from joulefl.server.folder import ROUNDS, SCENARIO, read_scenario, read_summary
+from joulefl.server.hooks import Summary
 
 
 def write_report(folder: str | Path) -> Path:
@@ -41,6 +42,13 @@ def _write_run_report(folder: Path) -> Path:
         summary=summary,
         digest=digest,
         metric=metric,
+        goal=metric.text(_target(digest, summary, metric)),
         charts=charts,
         components_j=dict(zip(COMPONENTS, components_j, strict=True)),
     )
+
+
+def _target(digest: Digest, summary: Summary | None, metric: Metric) -> float:
+    """Return the target that was reached, or else the last: it can change while a run goes on."""
+    until_s = summary["time_to_target_s"] if summary and summary["reached"] else digest.time_s
+    return next((span.last.target for span in digest.spans if span.last.time_s >= until_s), metric.target)

@@ -72,10 +72,12 @@ def _against_time(digest: Digest, metric: Metric, within_s: float) -> Chart:
     times_s = [0, *(span.last.time_s for span in digest.spans)]
     axes.plot(times_s, targets, drawstyle="steps-pre", label="Target", **LIMIT)
     if within_s <= 1.5 * digest.time_s:
-        axes.axvline(within_s, label="Deadline", **LIMIT | {"linestyle": ":"})
+        axes.axvline(within_s, label="Deadline", color=INK, linestyle=":", linewidth=1)
     axes.set_xlim(left=0)
     with_unit(axes.xaxis, "s")
-    caption = "Policies see only the estimate, never the test data." if estimates else ""
+    caption = "Policies see only the estimate, never the test data. " if estimates else ""
+    if len({score.samples for score in digest.scores}) > 1:
+        caption += "A model that plainly misses the target is scored on fewer test samples."
     return chart(axes, f"{metric.title} against time", caption)
 
 

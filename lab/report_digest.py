@@ -58,6 +58,7 @@ class _Line(msgspec.Struct, gc=False):
     accuracy: float | None = None
     msd_db: float | None = None
     estimate: float | None = None
+    test_samples: int | None = None
 
 
 @dataclass(slots=True)
@@ -89,6 +90,7 @@ class Score:
     time_s: float
     energy_j: float
     value: float
+    samples: int | None = None
 
 
 @dataclass(slots=True)
@@ -177,7 +179,7 @@ class Digest:
             span.idle_j += line.idle_energy_j
             span.ris_j += line.ris_energy_j
             if (value := line.accuracy if line.msd_db is None else line.msd_db) is not None:
-                span.score = Score(line.time_s, self.energy_j, value)
+                span.score = Score(line.time_s, self.energy_j, value, line.test_samples)
             if line.estimate is not None:
                 span.estimate = Score(line.time_s, self.energy_j, line.estimate)
             if line.devices:

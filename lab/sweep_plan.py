@@ -101,7 +101,8 @@ def make_plan(
     """Return the plan of every combination of the grid's values, on every seed."""
     grid, overrides = {_spelled(key): values for key, values in grid.items()}, flatten(overrides)
     _check(grid, overrides, seeds)
-    variants, scenarios, seen = [], [], {}
+    variants, scenarios = [], []
+    seen: dict[str, str] = {}
     for values in product(*grid.values()):
         # Loaded anew each time, so that each policy brings its own defaults.
         scenario = load_scenario(source, overrides | dict(zip(grid, values, strict=True)), seeds[0])

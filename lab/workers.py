@@ -1,5 +1,6 @@
 """Where parallel work runs: in this process, in worker processes, or on a Ray cluster."""
 
+import logging
 import os
 import signal
 import sys
@@ -94,7 +95,7 @@ def _ray_workers(address: str) -> Iterator[Workers]:
     if address in ("", "local"):
         raise InputError("--ray takes the address of a running cluster, or auto. On one machine, use --jobs")
     try:
-        ray.init(address=address, logging_level="ERROR")
+        ray.init(address=address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"--ray {address}: {error}") from None
 

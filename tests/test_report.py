@@ -60,6 +60,11 @@ def test_a_finished_run_gets_every_chart_and_needs_no_network(tmp_path):
     assert all(link.startswith(("#", "data:")) for link in page.links)
 
 
+def test_the_headline_names_the_target_that_was_in_force(tmp_path):
+    lines = [line(number, [], target=0.9 if number < 20 else 0.8) for number in range(1, 51)]
+    assert "Reached 80% in 1.5 s" in Page(write_run(tmp_path, lines, summary())).text
+
+
 def test_failures_and_meters_are_shown_beside_the_model(tmp_path):
     devices = [device("device-1", measured={"energy_j": 0.005}), device("device-2", failure="timeout")]
     result = summary(reached=False, in_time=False, limit="The channel binds.")
