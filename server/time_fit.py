@@ -1,5 +1,7 @@
 """Learn, from totals alone, what each part of a job costs."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import nnls
@@ -21,7 +23,7 @@ class TimeFit:
     surprise is taken for a stall and passed over. Two in a row, in one direction, are taken for a change.
     """
 
-    def __init__(self, costs: ArrayLike, spread: ArrayLike, jitter_s: float) -> None:
+    def __init__(self, costs: Sequence[float], spread: Sequence[float], jitter_s: float) -> None:
         """`costs` are guesses, `spread` the standard deviations of their logarithms, and `jitter_s` that of
         the errors that do not grow with a measurement."""
         self._logs = np.log(costs)
