@@ -28,8 +28,8 @@ class Algorithm1(Lyapunov):
 
         Q ← max(0, Q + ε_q·(G − Ḡ))        Y ← Y + ε_y·(α − ᾱ)
 
-    The closed forms hold for plain SGD, in either of its forms (2) and (3)-(4), so the policy refuses any
-    other optimizer. See docs/papers.md.
+    The closed forms hold for SGD, in either of its forms (2) and (3)-(4), so the policy
+    refuses any other optimizer. See docs/papers.md.
     """
 
     def __init__(self, problem: Problem, at_random: bool = False) -> None:
@@ -48,7 +48,7 @@ class Algorithm1(Lyapunov):
         count = len(problem.fleet)
         everyone = self.model.of(list(range(count)))
         #: How much one more device lowers α, roughly.
-        self._device_rate = 2 * self._step(count) * float(everyone.least_curvature) / count
+        self._device_rate = 2 * self._step(count, 1) * float(everyone.least_curvature) / count
 
     def first_state(self, state: State) -> State:
         targets = self.problem.scenario.targets
@@ -65,16 +65,16 @@ class Algorithm1(Lyapunov):
                 *(values[rows] for values in self.model.joined(frozenset(names[d] for d in devices)))
             )
             others = sum(variance[device, width] for device, width in zip(devices, widths, strict=True))
-            step = self._step(len(devices) + 1)
+            step = self._step(len(devices) + 1, prices.observation.round)
             error = steady_error(terms, step, self._samples, variance + others)
             # α − 1 has the same minimiser as α, and keeps the small differences from being rounded away.
             return (error_price * error + rate_price * (contraction(terms, step) - 1))[None]
 
         return self.search(prices, learning)
 
-    def performance(self, devices: Ints, bits: Floats) -> tuple[float, float]:
+    def performance(self, devices: Ints, bits: Floats, round_number: int = 1) -> tuple[float, float]:
         """Return G and α of (16) and (17), for a set that is not empty."""
-        terms, step = self.model.of(devices.tolist()), self._step(len(devices))
+        terms, step = self.model.of(devices.tolist()), self._step(len(devices), round_number)
         variance = self.quantization_variance[devices, self.bits.searchsorted(bits)].sum()
         return float(steady_error(terms, step, self._samples, variance)), float(contraction(terms, step))
 
@@ -82,12 +82,14 @@ class Algorithm1(Lyapunov):
         state = self.after_round(observation, decision, feedback.latency_s, state)
         if feedback.delivered.any():
             devices, bits = decision.devices[feedback.delivered], decision.bits[feedback.delivered]
-            state |= self._moved(state, observation.targets, *self.performance(devices, bits))
+            state |= self._moved(
+                state, observation.targets, *self.performance(devices, bits, observation.round)
+            )
         return self.settled(observation, state, observation.targets.latency_s)
 
     def rehearsed(self, observation: Observation, plan: Decision, state: State, haste: float) -> State:
         targets = observation.targets
-        rate = self.performance(plan.devices, plan.bits)[1]
+        rate = self.performance(plan.devices, plan.bits, observation.round)[1]
         unit = self.settings.v * self._device_w(state, targets)
         too_few = clip((rate - (targets.rate or DEFAULT_RATE)) / self._device_rate, -3.0, 3.0)
         rate_backlog = state["Y"] + 0.05 * haste * too_few * unit / self._device_rate
@@ -113,14 +115,14 @@ class Algorithm1(Lyapunov):
         most_y = most / self._device_rate
         return {"Q": error_backlog, "Y": clip(state["Y"] + step_y * (rate - wanted_rate), -most_y, most_y)}
 
-    def _step(self, count: int) -> float:
-        """Return μ of (2), the step along the sum of `count` gradients."""
+    def _step(self, count: int, round_number: int) -> float:
+        """Return μ of (2), the step along the sum of `count` gradients, once the warm-up is over."""
         optimizer, task = self.problem.scenario.optimizer, self.problem.scenario.task
-        step = (
-            task.local_steps * task.local_learning_rate
-            if optimizer.name == "fedavg"
-            else optimizer.learning_rate
-        )
+        step = optimizer.learning_rate
+        if optimizer.name == "fedavg":
+            step = task.local_steps * task.local_learning_rate
+        elif optimizer.decay_steps:
+            step /= math.sqrt(1 + (round_number - 1) / optimizer.decay_steps)
         return step / (count if optimizer.combine == "mean" else 1)
 
     def _device_w(self, state: State, targets: Targets) -> float:

@@ -19,6 +19,8 @@ from joulefl.core.settings.run import Targets
 _GAIN_Q = 1.0
 _GAIN_Y_FOR_RATE = 0.3
 _GAIN_Y_FOR_DEADLINE = 0.1
+#: A gap this large, after the target was met, puts the queues back at their steady values for learning.
+_SHARP_DROP = 0.05
 
 
 class Algorithm2(Lyapunov):
@@ -61,7 +63,7 @@ class Algorithm2(Lyapunov):
         return self.search(prices, lambda _, widths: joins_w - reward_w[:, widths].sum(1)[:, None, None])
 
     def update(self, observation: Observation, decision: Decision, feedback: Feedback, state: State) -> State:
-        settings, targets, was_met = self.settings, observation.targets, state["met"]
+        settings, targets = self.settings, observation.targets
         samples = self._samples(decision.batch[feedback.delivered].sum())
         wanted = self.pace.wanted_samples(state, targets, observation.time_s)
         state = self.after_round(observation, decision, feedback.latency_s, state)
@@ -76,7 +78,7 @@ class Algorithm2(Lyapunov):
         state["Q"] = max(backlog, 0.0)
 
         if state["met"]:
-            return self.settled(observation, state | {"Y": 0.0}, targets.latency_s, again=not was_met)
+            return self.settled(observation, state | {"Y": 0.0}, -targets.latency_s)
         if targets.rate is not None:
             step = settings.step_y or _GAIN_Y_FOR_RATE * unit / (self._most_work * targets.rate)
             growth = step * abs(gap) * (targets.rate - self.pace.rate(state)) if state["pooled"] else 0.0
@@ -88,8 +90,9 @@ class Algorithm2(Lyapunov):
             owed = clip(state["debt_s"] / targets.latency_s - 1, 0.0, 1.0)
             growth = self._growth(state, targets, gain * (1 - samples / wanted - owed))
         state["Y"] = self._bounded_y(state["Y"] + growth, state, targets)
-        woken = bool(was_met) and targets.rate is None
-        return self.settled(observation, state, targets.latency_s, again=woken)
+        if targets.rate is not None and gap < _SHARP_DROP:  # After a mere dip, Y grows again from zero.
+            return state
+        return self.settled(observation, state, targets.latency_s)
 
     def rehearsed(self, observation: Observation, plan: Decision, state: State, haste: float) -> State:
         targets = observation.targets

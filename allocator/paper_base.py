@@ -28,7 +28,8 @@ class Lyapunov(Policy):
     """Drift plus penalty: each round minimises ``Z·L̃ + V·power`` plus a subclass's learning terms.
 
     The state holds the queues Z, Q and Y, the latency debt `debt_s`, `count` (the usual number of chosen
-    devices) and `settled_for`, the targets for which the queues were last set to their steady values.
+    devices) and `settled_for`, the latency limit for which the queues were last set to their steady values,
+    negated if that was for resting at the target.
     """
 
     queues: ClassVar[tuple[str, ...]] = ("Z", "Q", "Y")
@@ -101,13 +102,13 @@ class Lyapunov(Policy):
         count = 0.8 * state["count"] + 0.2 * len(plan.devices)
         return state | self.latency.moved(state, latency_s, observation.targets.latency_s) | {"count": count}
 
-    def settled(self, observation: Observation, state: State, key: float, again: bool = False) -> State:
+    def settled(self, observation: Observation, state: State, key: float) -> State:
         """Return `state` with the queues at their steady values, unless they were already set for `key`.
 
         The values come from a rehearsal: the policy plans for the channel just seen over and over, with the
         cost model in the place of the devices. It takes no modelled time or energy.
         """
-        if self._given_starts or (state["settled_for"] == key and not again):
+        if self._given_starts or state["settled_for"] == key:
             return state
         quality = observation.gain if observation.uplink_bps is None else observation.uplink_bps
         quality = np.where(observation.online, quality, -1.0)

@@ -31,7 +31,10 @@ _PAPERS: Settings = {
     "optimizer.second_moment": 0.99,
     "optimizer.warmup_steps": 0,
     "optimizer.fan_in_power": 0.0,
-    "optimizer.reference_samples": 0,
+    "optimizer.decay_steps": 0,
+    "optimizer.centre_filters": False,
+    # The papers step along the sum of all samples' gradients, so a small round moves the weights less.
+    "optimizer.reference_samples": 20,
     "optimizer.average": 0.0,
     "targets.accuracy": 0.8,
     "targets.rate": 0.2,
@@ -107,9 +110,11 @@ def _stages(rows: pd.DataFrame, column: str) -> list[pd.DataFrame]:
 
 
 def _arrives(statement: str, rows: pd.DataFrame) -> Claim:
-    rounds, end = _rounds_to_target(rows), _holds(statement, {"it ends at": rows})
+    """Check that the estimate meets its target over the last third. Being above it is no failure."""
+    rounds, end = _rounds_to_target(rows), last_part(rows, 1 / 3)[["estimate", "target"]].mean()
     took = "it never gets there" if pd.isna(rounds) else f"it takes {rounds:.0f} rounds"
-    return Claim(end.statement, end.held, f"{took}; {end.evidence.replace(':', '')}")
+    held = bool(end["estimate"] >= end["target"] - ACCURACY_TOLERANCE)
+    return Claim(statement, held, f"{took}, and ends at {end['estimate']:.3f} for {end['target']:g}")
 
 
 def _rates_table(runs: Runs, setup: Setup) -> pd.DataFrame:

@@ -105,6 +105,11 @@ def test_unreachable_targets_keep_every_number_finite(overrides):
     assert np.isfinite([trace.latency_s, trace.energy_j]).all()
 
 
+def test_a_step_that_decays_is_made_up_for_with_more_devices():
+    trace = drive(problem_of("lms", {"optimizer.decay_steps": 100}), 350)
+    assert np.mean([len(plan.devices) for plan in trace.plans[250:]]) == pytest.approx(3 * 2, rel=0.1)
+
+
 def test_an_optimizer_without_closed_forms_is_refused():
     with pytest.raises(InputError, match=r"optimizer\.name"):
         make_policy(problem_of("lms", {"optimizer.name": "adam"}))
