@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from joulefl.allocator.base import Policy, Problem
+from joulefl.allocator.plugin import PluginPolicy
 from joulefl.core.plugins import load_object
 
 #: Each built-in policy's name, and what makes it from a `Problem`.
@@ -20,7 +21,7 @@ POLICIES = {
 
 def policy_maker(name: str) -> Callable[[Problem], Policy]:
     """Return what makes the policy of a built-in name or an import path."""
-    return load_object(POLICIES.get(name, name))
+    return load_object(POLICIES[name]) if name in POLICIES else PluginPolicy
 
 
 def make_policy(problem: Problem) -> Policy:

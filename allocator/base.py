@@ -113,13 +113,21 @@ class Policy(ABC):
         return state
 
     def link_cost(self, observation: Observation, gain: Floats, state: State) -> Floats:
-        """Return what this policy would pay for each link at `gain` ([..., device]), for the RIS search.
+        """Return the joules that this policy would pay for each link at `gain` ([..., device]).
 
-        The cost falls as the gain rises. By default it is the time of a one-bit upload at full power on an
-        equal share of the band, up to the latency limit, past which a device is better left out.
+        The RIS search minimises their sum. By default a link costs the time of a one-bit upload on an equal
+        share of the band, up to the latency limit. That time is priced at the radio's power, the device's share
+        of idle power, and the faster clock that makes up for it.
         """
-        channel, fleet = self.problem.scenario.channel, self.problem.fleet
+        problem, channel, limit_s = self.problem, self.problem.scenario.channel, observation.targets.latency_s
+        fleet, everyone = problem.fleet, np.arange(len(problem.fleet))
         share_hz = channel.bandwidth_hz / len(fleet)
         rate_bps = cost.capacity_bps(fleet.tx_power_max_w, share_hz, gain, channel.noise_w_per_hz)
-        payload_bits = self.problem.payload_bits(self.problem.codec.nearest_width(1.0))
-        return payload_bits / (rate_bps + payload_bits / observation.targets.latency_s) * observation.online
+        payload_bits = problem.payload_bits(problem.codec.nearest_width(1.0))
+        freq_hz = np.minimum(problem.cycles(everyone, 2) / limit_s, fleet.freq_max_hz)
+        watts = (
+            fleet.tx_power_max_w
+            + problem.idle_power_w / len(fleet)
+            + 2 * cost.cpu_power_w(fleet.kappa, freq_hz)
+        )
+        return watts * observation.online * payload_bits / (rate_bps + payload_bits / limit_s)

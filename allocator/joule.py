@@ -6,6 +6,7 @@ from joulefl.allocator import pacing
 from joulefl.allocator.base import Policy
 from joulefl.allocator.deadline import repaid_limit_s, slow_to_deadline
 from joulefl.allocator.joule_plans import Plans, cheapest_plans, share_band
+from joulefl.allocator.real_links import plan_on_links
 from joulefl.core.progress import sample_worth, step_worth
 from joulefl.core.records import Decision, Feedback, Floats, Ints, Observation, State
 
@@ -44,7 +45,9 @@ class Joule(Policy):
         devices = problem.admitted(observation)
         if not len(devices):
             return problem.nobody()
-        pace = self._pace(observation, state)
+        pace = pacing.samples_per_s(problem, observation, state)
+        if observation.uplink_bps is not None:
+            return plan_on_links(problem, observation, devices, pace, state["Z"], state["owed"])
         idle_power_w = problem.idle_power_w if pace else 0.0  # At the target, there is no end to race to.
         longest_s = repaid_limit_s(observation.targets.latency_s, state["Z"])
         count = min(state["count"] or max(pace * longest_s, 1), len(devices))
@@ -75,9 +78,6 @@ class Joule(Policy):
         weight = batch * sample_worth(bits)
         return slow_to_deadline(problem, observation, chosen, batch, bits, bandwidth_hz, weight, deadline_s)
 
-    def _pace(self, observation: Observation, state: State) -> float:
-        return pacing.samples_per_s(self.problem, observation, state)
-
     def _quickest_s(self, observation: Observation, devices: Ints, count: float) -> Floats:
         """Return the time in which each device could deliver one sample."""
         problem = self.problem
@@ -93,7 +93,7 @@ class Joule(Policy):
         problem, limit_s = self.problem, observation.targets.latency_s
         samples = decision.weight * feedback.delivered
         worth = problem.scenario.task.local_steps * step_worth(float(samples.sum()))
-        pace = self._pace(observation, state)
+        pace = pacing.samples_per_s(problem, observation, state)
         backlog = min(
             max(state["Y"] + pace * feedback.latency_s - worth, 0.0), _MOST_BACKLOG * pace * limit_s
         )

@@ -122,8 +122,6 @@ def share_band(
     """
     total_hz, fleet = problem.scenario.channel.bandwidth_hz, problem.fleet
     bandwidth_hz = np.full(len(devices), total_hz / len(devices))
-    if observation.uplink_bps is not None:
-        return bandwidth_hz
     cycles, payload_bits = problem.cycles(devices, batch), problem.payload_bits(bits)
     available_s, least_s = device_s - observation.delay_s[devices], cycles / fleet.freq_max_hz[devices]
     trial_hz = bandwidth_hz

@@ -1,19 +1,120 @@
-"""The pace: the effective samples a second that reach the target in time."""
+"""The pace: the effective samples a second that reach the target in time.
 
+Energy goes with the cube of the pace, so even effort is cheapest. The samples still needed come from a prior
+guess at first, and from the learning curve as the target nears.
+"""
+
+import math
+
+from joulefl.allocator import learning_curve
 from joulefl.allocator.base import Problem
-from joulefl.core.records import Feedback, Observation, State
+from joulefl.allocator.learning_curve import Fit
+from joulefl.core.records import Feedback, Observation, Score, State
 from joulefl.core.settings.run import Targets
+
+#: The first guess: these samples for an error of `_USUAL_ERROR` or more, growing with a power of its inverse.
+_USUAL_SAMPLES, _USUAL_ERROR, _SAMPLES_POWER = 520.0, 0.1, 1.9
+#: The guess's spread, in logs, for each sample seen: it gives way to the curve, whose start says little.
+_GUESS_SPREAD = 0.0008
+#: The spread of an extrapolation, for each unit of log samples that it spans.
+_EXTRAPOLATION_SPREAD = 0.35
+#: Until the target is met, the samples to come are taken to be at least this share of those seen.
+_LEAST_REMAINING = 0.27
+#: The pace never plans over less than this share of the time allowed, so the last rounds cannot run away.
+_LEAST_HORIZON = 0.19
+#: Estimates are pooled until they hold this many samples. Beyond sampling noise, a curve wobbles by this much.
+_POINT_SAMPLES, _WOBBLE = 64, 0.06
+#: The policy rests once the error is below the target's by this margin (in logs) and this many spreads.
+_REST_MARGIN, _REST_SPREADS = 0.05, 1.0
+#: A point this many standard errors above the curve means that the data has changed.
+_DRIFT_SIGMAS = 3.5
 
 
 def start(targets: Targets) -> State:
-    return {"seen": 0.0}
+    return _new_curve() | {"began_s": 0.0, "target": targets.accuracy, "resting": False}
+
+
+def _new_curve() -> State:
+    return {"seen": 0.0, "seen_at_start": 0.0, "curve": learning_curve.no_points(), "pool": [0.0, 0]}
 
 
 def samples_per_s(problem: Problem, observation: Observation, state: State) -> float:
-    return 5.5 / max(1 - observation.targets.accuracy, 0.01) ** 2 / observation.targets.within_s
+    """Return the pace, which is 0 while the target is held."""
+    if state["resting"]:
+        return 0.0
+    targets, seen = observation.targets, state["seen"]
+    remaining = _remaining_samples(problem, targets, seen, _curve(problem, state))
+    elapsed_s, horizon_s = observation.time_s - state["began_s"], _LEAST_HORIZON * targets.within_s
+    if elapsed_s > targets.within_s:  # Late already: a sprint would buy nothing.
+        return max((seen - state["seen_at_start"]) / elapsed_s, remaining / (2 * horizon_s))
+    # The target is only seen to be met at an evaluation, on average half an interval later.
+    unseen_s = min(problem.scenario.evaluation.every_rounds * targets.latency_s / 2, horizon_s)
+    return remaining / max(targets.within_s - unseen_s - elapsed_s, horizon_s)
+
+
+def _remaining_samples(problem: Problem, targets: Targets, seen: float, curve: Fit | None) -> float:
+    target_error = _error(problem, targets, targets.accuracy)
+    strictness = max(_USUAL_ERROR / target_error, 1) if problem.ceiling == 1 else 1
+    log_needed = math.log(max(_USUAL_SAMPLES * strictness**_SAMPLES_POWER, (1 + _LEAST_REMAINING) * seen))
+    if curve:
+        span = (curve.log_error - math.log(target_error)) / curve.slope
+        variance = (curve.spread / curve.slope) ** 2 + (_EXTRAPOLATION_SPREAD * span) ** 2
+        guess_variance = min(_GUESS_SPREAD * seen, 1.0) ** 2
+        trust = guess_variance / (guess_variance + variance)
+        log_needed += trust * (math.log1p(seen) + span - log_needed)
+    return max(math.exp(log_needed) - seen, _LEAST_REMAINING * seen, 1.0)
 
 
 def update(
     problem: Problem, observation: Observation, feedback: Feedback, worth: float, state: State
 ) -> State:
-    return {"seen": state["seen"] + worth}
+    """Return the pace's state after a round that taught `worth` effective samples."""
+    targets, seen = observation.targets, state["seen"] + worth
+    new = {name: state[name] for name in start(targets)}
+    new |= {"seen": seen, "curve": learning_curve.aged(state["curve"], state["seen"], seen)}
+    drifted = False
+    if feedback.estimate:
+        new, drifted = _observe(problem, targets, feedback.estimate, new)
+    if drifted or state["resting"] or targets.accuracy != state["target"]:  # The time allowed starts again.
+        began_s = observation.time_s + feedback.latency_s
+        new |= {"began_s": began_s, "seen_at_start": new["seen"], "target": targets.accuracy}
+    return new | {"resting": _may_rest(problem, targets, new)}
+
+
+def _observe(problem: Problem, targets: Targets, estimate: Score, state: State) -> tuple[State, bool]:
+    """Add an estimate to the curve. If it is far worse than the curve allows, begin a new one and say so."""
+    total, samples = state["pool"][0] + estimate.value * estimate.samples, state["pool"][1] + estimate.samples
+    if samples < _POINT_SAMPLES:
+        return state | {"pool": [total, samples]}, False
+    error, curve = _error(problem, targets, total / samples), _curve(problem, state)
+    variance = 2 / samples
+    if problem.ceiling == 1:  # A count of mistakes. Half a mistake more makes its logarithm unbiased.
+        error = (error * samples + 0.5) / (samples + 1)
+        variance = 1 / (samples * min(math.exp(curve.log_error), 1) if curve else samples * error)
+    variance += _WOBBLE**2
+    surprise = (math.log(error) - curve.log_error) / math.sqrt(variance + curve.spread**2) if curve else 0
+    if surprise > _DRIFT_SIGMAS and total / samples < targets.accuracy:
+        return state | _new_curve(), True
+    sums = learning_curve.with_point(state["curve"], state["seen"], math.log(error), variance)
+    return state | {"curve": sums, "pool": [0.0, 0]}, False
+
+
+def _may_rest(problem: Problem, targets: Targets, state: State) -> bool:
+    """A run that stops at its target never has one to hold."""
+    curve = _curve(problem, state)
+    if curve is None or problem.scenario.run.stop_at_target:
+        return False
+    room = math.log(_error(problem, targets, targets.accuracy)) - curve.log_error
+    return room > (0 if state["resting"] else _REST_MARGIN + _REST_SPREADS * curve.spread)
+
+
+def _curve(problem: Problem, state: State) -> Fit | None:
+    return learning_curve.fit(state["curve"], state["seen"], classifier=problem.ceiling == 1)
+
+
+def _error(problem: Problem, targets: Targets, metric: float) -> float:
+    """Return a metric's distance from perfect. Where the task does not say what that is, the target hints."""
+    target, ceiling = targets.accuracy, problem.ceiling
+    if ceiling is None:
+        ceiling = 0 if target < 0 else 1 if target < 1 else 1.1 * target
+    return max(ceiling - metric, (ceiling - target) / 10, 1e-4 if ceiling else 1e-30)

@@ -11,13 +11,25 @@ os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 if TYPE_CHECKING:
     from joulefl.core.codecs.standalone import decode, encode
     from joulefl.core.errors import InputError, JouleflError
+    from joulefl.core.records import Curvature
     from joulefl.lab.simulation import Result, run
     from joulefl.lab.stored_model import load_model
     from joulefl.tasks.task import Task
 
-__all__ = ["InputError", "JouleflError", "Result", "Task", "decode", "encode", "load_model", "run"]
+__all__ = [
+    "Curvature",
+    "InputError",
+    "JouleflError",
+    "Result",
+    "Task",
+    "decode",
+    "encode",
+    "load_model",
+    "run",
+]
 
 _HOMES = {
+    "Curvature": "core.records",
     "InputError": "core.errors",
     "JouleflError": "core.errors",
     "Result": "lab.simulation",

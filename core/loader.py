@@ -14,6 +14,7 @@ from joulefl.core.errors import InputError
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.base import Section
 from joulefl.core.settings.changes import Change
+from joulefl.core.settings.network import REAL_DEFAULTS
 from joulefl.core.settings.policy import POLICY_DEFAULTS, PolicySettings
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
@@ -44,6 +45,8 @@ def load_scenario(
     except ValidationError:
         policy = ""  # Reported below, with everything else.
     settings = flatten(POLICY_DEFAULTS.get(policy, {})) | settings
+    if settings.get("network.real") is True:
+        settings = REAL_DEFAULTS | settings
     if settings.get("task.dataset", "mnist-sample") == "mnist-sample" and settings.get("task.data_dir"):
         settings["task.dataset"] = "mnist"
     try:

@@ -38,12 +38,16 @@ class Fields(BaseModel):
     def read(cls, content: Mapping[str, Any]) -> Self:
         """Return the fields of a message's content, or raise `PayloadError`."""
         try:
-            return cls.model_validate(dict(content[RECORD]))
+            return cls.model_validate(dict(content[RECORD].items()))
         except ValidationError as error:
             first = error.errors()[0]
             raise PayloadError(f"{cls.__name__}.{first['loc'][0]}: {first['msg']}") from None
         except (KeyError, RecursionError):
             raise PayloadError(f"not a {cls.__name__} message") from None
+
+    def record(self) -> dict[str, Any]:
+        """Return what is sent. Defaults stay behind, since Flower takes longer over a key than we do."""
+        return self.model_dump(exclude_defaults=True)
 
 
 class Setup(Fields):
@@ -73,17 +77,17 @@ class TrainRequest(Fields):
     batch: Annotated[int, Field(ge=1, le=65_536)]
     bits: Annotated[float, Field(gt=0, le=32)]
     freq_hz: Annotated[FiniteFloat, Field(gt=0)]
-    validation_samples: _Whole
+    validation_samples: _Whole = 0
     """Fresh samples to score as well."""
     version: _Whole
     """The optimizer steps that the model has taken."""
     weights: bytes
     """The weights as float32, or empty if `deltas` bring the device's copy up to date."""
-    deltas: list[bytes]
+    deltas: list[bytes] = Field(default_factory=list)
     """The compressed changes of the last steps, oldest first."""
-    checksum: int
+    checksum: int = 0
     """CRC-32 of the weights after those changes."""
-    buffers: bytes
+    buffers: bytes = b""
 
 
 class TrainReply(Fields):

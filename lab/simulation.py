@@ -6,11 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from joulefl.client.app import make_client_app
 from joulefl.core.errors import InputError
 from joulefl.core.loader import load_scenario
 from joulefl.core.scenario import Scenario
-from joulefl.lab.grid import InProcessGrid
+from joulefl.lab.grid_threads import simulated_devices
 from joulefl.server.folder import read_rounds
 from joulefl.server.hooks import Hook, Line, Summary
 from joulefl.server.job import Job
@@ -67,8 +66,7 @@ def run(
     if scenario.network.real:
         raise InputError("network.real needs real devices: use `joulefl server` and `joulefl client`")
     folder, keep = None if out is None else Path(out).absolute(), _Keep()
-    with Job(scenario, folder, resume) as job:
-        grid = InProcessGrid(make_client_app(trainer=job.strategy.trainer), scenario.devices.count)
+    with Job(scenario, folder, resume) as job, simulated_devices(scenario, job.strategy.trainer) as grid:
         summary = job.run(grid, hooks if folder else [*hooks, keep])
         if folder and report:
             from joulefl.lab.report import write_report

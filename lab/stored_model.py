@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 from joulefl.core.errors import InputError
-from joulefl.core.plugins import load_object
 from joulefl.server.folder import MODEL, read_scenario, read_summary
 from joulefl.tasks.cnn import make_cnn
+from joulefl.tasks.factory import load_task
 
 
 def load_model(run_dir: str | Path) -> nn.Module:
@@ -28,7 +28,7 @@ def load_model(run_dir: str | Path) -> nn.Module:
         raise InputError(f"{folder / MODEL} is missing or damaged: --resume writes it again") from None
     module: nn.Module
     if task.factory:
-        module = load_object(task.factory)().model()
+        module = load_task(task).model()
     elif task.dataset == "lms":
         tensors = {"weight": tensors["weights"].reshape(1, -1)}
         module = nn.Linear(tensors["weight"].numel(), 1, bias=False)

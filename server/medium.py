@@ -67,6 +67,10 @@ class EmulatedMedium:
         """Return how far the round moves the run's clock."""
         return float(bill.latency_s)
 
+    def allows_test(self) -> bool:
+        """Return whether there is time to test on the devices. An emulated test takes none."""
+        return True
+
     def state(self) -> State:
         return {}
 

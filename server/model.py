@@ -1,12 +1,9 @@
 """The global model: its optimizer, and the running average that is scored."""
 
 import math
+from typing import Any
 
 import numpy as np
-import torch
-from torch.optim.adagrad import adagrad
-from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
 from joulefl.core.progress import step_worth
 from joulefl.core.records import Layout, State, Vector
@@ -14,6 +11,8 @@ from joulefl.core.scenario import Scenario
 
 _REFERENCE_FAN_IN = 1000
 _MAX_STEP_SCALE = 8.0
+#: Narrower filters, such as those of a first layer, are not centred.
+_WIDE_FILTER = 80
 #: The average is polynomial, with weight (this + 1) / (steps + this) on the newest weights, until that is
 #: below 1 - optimizer.average: it forgets the random start quickly.
 _AVERAGE_ORDER = 2
@@ -30,11 +29,23 @@ class GlobalModel:
         self.weights, self.buffers = values[: layout.weights].copy(), values[layout.weights :].copy()
         self.steps = 0
         self._average = self.weights.copy()
-        self._moments = torch.zeros(_MOMENTS[settings.name], layout.weights)
+        self._moments = np.zeros((_MOMENTS[settings.name], layout.weights), np.float32)
         power = settings.fan_in_power if settings.name in _ADAPTIVE else 0
         fan_ins = np.array([np.prod(shape[1:]) for shape in layout.shapes.values()])
         scales = np.minimum((_REFERENCE_FAN_IN / np.maximum(fan_ins, 1)) ** power, _MAX_STEP_SCALE)
         self._step_scale = np.repeat(scales.astype(np.float32), layout.sizes)
+        # After a ReLU all inputs are positive, so moving all of a filter's weights alike swamps the other moves.
+        ends = np.cumsum(layout.sizes).tolist()
+        self._centred = [
+            (slice(end - size, end), shape[0])
+            for shape, fan_in, size, end in zip(
+                layout.shapes.values(), fan_ins, layout.sizes, ends, strict=True
+            )
+            if settings.centre_filters
+            and settings.name in _ADAPTIVE
+            and len(shape) > 2
+            and fan_in >= _WIDE_FILTER
+        ]
 
     def step(self, gradient: Vector, buffers: Vector, samples: int) -> None:
         """Step along the gradient of `samples` samples. The buffers are simply replaced."""
@@ -42,8 +53,12 @@ class GlobalModel:
         # and lets each sample move the weights equally far in a small round and in a large one.
         reference = self._settings.reference_samples if self._settings.name in _ADAPTIVE else 0
         size = math.sqrt(step_worth(samples) / step_worth(reference)) if reference else 1.0
-        change = self._change(torch.from_numpy(size * gradient), size * self._learning_rate())
-        self.weights = self.weights + self._step_scale * change.numpy()
+        gradient = size * gradient
+        for place, filters in self._centred:
+            rows = gradient[place].reshape(filters, -1)
+            rows -= rows.mean(axis=1, keepdims=True)
+        change = self._change(gradient, size * self._learning_rate())
+        self.weights = self.weights + self._step_scale * change
         self.buffers = buffers
         self.steps += 1
         share = max(1 - self._settings.average, (_AVERAGE_ORDER + 1) / (self.steps + _AVERAGE_ORDER))
@@ -61,25 +76,43 @@ class GlobalModel:
         decay = (1 + self.steps / settings.decay_steps) ** -0.5 if settings.decay_steps else 1
         return settings.learning_rate * warmup * decay
 
-    def _change(self, gradient: torch.Tensor, learning_rate: float) -> torch.Tensor:
+    def _change(self, gradient: Vector, learning_rate: float) -> Vector:
         """Return the optimizer's step, by letting it move a vector of zeros."""
-        settings, change = self._settings, torch.zeros_like(gradient)
-        common = {"lr": learning_rate, "weight_decay": 0.0, "maximize": False, "foreach": False}
-        moments, count = [[moment] for moment in self._moments], [torch.tensor(float(self.steps))]
+        if not len(self._moments):  # Plain SGD, as LMS uses, need not wait for torch to load.
+            return np.float32(-learning_rate) * gradient
+
+        import torch
+        from torch.optim.adagrad import adagrad
+        from torch.optim.adam import adam
+        from torch.optim.sgd import sgd
+
+        settings, change, count = (
+            self._settings,
+            torch.zeros(len(gradient)),
+            [torch.tensor(float(self.steps))],
+        )
+        arguments: list[Any] = [
+            [tensor] for tensor in (change, *map(torch.from_numpy, (gradient, *self._moments)))
+        ]
+        options: dict[str, Any] = {
+            "lr": learning_rate,
+            "weight_decay": 0.0,
+            "maximize": False,
+            "foreach": False,
+        }
         if settings.name == "adam":
-            betas = {"beta1": settings.momentum, "beta2": settings.second_moment}
-            adam([change], [gradient], *moments, [], count, amsgrad=False, eps=1e-8, **betas, **common)  # type: ignore[arg-type]
+            options |= {"beta1": settings.momentum, "beta2": settings.second_moment, "amsgrad": False}
+            adam(*[*arguments, [], count], eps=1e-8, **options)
         elif settings.name == "adagrad":
-            adagrad([change], [gradient], moments[0], count, lr_decay=0.0, eps=1e-10, **common)  # type: ignore[arg-type]
+            adagrad(*[*arguments, count], lr_decay=0.0, eps=1e-10, **options)
         else:
-            momentum, buffer = (settings.momentum, moments[0]) if moments else (0.0, [None])
-            sgd([change], [gradient], buffer, momentum=momentum, dampening=0.0, nesterov=False, **common)  # type: ignore[arg-type]
-        return change
+            sgd(*arguments, momentum=settings.momentum, dampening=0.0, nesterov=False, **options)
+        return change.numpy()
 
     def state(self) -> State:
         arrays = {"weights": self.weights, "buffers": self.buffers, "average": self._average}
-        return arrays | {"moments": self._moments.numpy(), "steps": self.steps}
+        return arrays | {"moments": self._moments, "steps": self.steps}
 
     def restore(self, state: State) -> None:
         self.weights, self.buffers, self._average = state["weights"], state["buffers"], state["average"]
-        self._moments, self.steps = torch.tensor(state["moments"]), state["steps"]
+        self._moments, self.steps = state["moments"].copy(), state["steps"]

@@ -16,9 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def _message(node: int, fields: Fields, kind: str) -> Message:
-    return Message(
-        RecordDict({RECORD: ConfigRecord(fields.model_dump())}), dst_node_id=node, message_type=kind
-    )
+    return Message(RecordDict({RECORD: ConfigRecord(fields.record())}), dst_node_id=node, message_type=kind)
 
 
 class Roster:

@@ -210,7 +210,8 @@ class JouleStrategy(Strategy):
         feedback = Feedback(bill.latency_s, bill.energy_j, harvest.delivered, np.array(losses), estimate)
         self._state = self._policy.update(observation, plan, feedback, self._state)
 
-        test = self.test(grid, number, final=False) if self._evaluation.due(number) else None
+        due = self._evaluation.due(number) and (self.trainer.server_has_data or self.medium.allows_test())
+        test = self.test(grid, number, final=False) if due else None
         line = {
             "round": number,
             "time_s": self.totals.time_s + self.medium.elapsed_s(bill),

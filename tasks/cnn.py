@@ -10,7 +10,7 @@ _CONVOLUTIONS = ((32, 5), (32, 5), (10, 3), (10, 3))
 
 
 def make_cnn(channels: int = 1, side: int = 28, classes: int = 10) -> nn.Module:
-    """Return four convolutions, each with BatchNorm and ReLU, and a dense layer: 108,842 weights for MNIST."""
+    """Four convolutions, each with BatchNorm and ReLU, and a dense layer: 108,842 weights for MNIST."""
     layers: list[nn.Module] = []
     for filters, size in _CONVOLUTIONS:
         layers += [

@@ -10,7 +10,7 @@ import numpy as np
 
 from joulefl.core.records import Floats, Ints, Score
 
-#: Maps positions in the test set to each one's margin: its true class's lead, which is positive if it is right.
+#: Maps positions in the test set to each one's margin: its true class's lead, positive if it is right.
 Margins = Callable[[Ints], Floats]
 
 #: A sample rules the target out when it misses by this many standard errors.

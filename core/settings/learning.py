@@ -22,11 +22,13 @@ class Optimizer(Section):
     """Adam's second decay factor."""
     warmup_steps: Annotated[int, Field(ge=0)] = 4
     """The step size grows linearly over this many steps."""
-    decay_steps: NonNegative = 0.0
+    decay_steps: NonNegative = 100.0
     """The step size is divided by sqrt(1 + step / decay_steps). 0 keeps it constant."""
     fan_in_power: Fraction = 0.5
     """Under adam and adagrad, a layer with n inputs to each unit steps (1000 / n) to this power times as
     far, and at most 8 times. 0 treats all layers alike."""
+    centre_filters: bool = True
+    """Under adam and adagrad, subtract from the gradient of each wide convolution filter its mean."""
     reference_samples: Annotated[int, Field(ge=0)] = 9
     """Under adam and adagrad, learning_rate is that of a round of this many samples, and grows with their
     square root. 0 gives every round the same."""
@@ -49,7 +51,7 @@ class Evaluation(Section):
     test_samples: Count = 2000
     """The most test samples to score, drawn once and the same for every seed."""
     misses: Annotated[Literal["measure", "estimate", "skip"], Folded] = "estimate"
-    """What to log when a built-in classifier misses the target: its accuracy on all test samples; on as many as
-    show the miss; or nothing, which is fastest."""
+    """What to log when a built-in classifier misses the target: its accuracy on all test samples; on as
+    many as show the miss; or nothing, which is fastest."""
     device: TorchDevice | None = None
     """The torch device that scores the model. When unset, run.device."""

@@ -18,7 +18,11 @@ POLICY_DEFAULTS: dict[str, dict[str, Any]] = {
     "random-joint": _PAPERS,
     "fixed": {},
     "oort": {},
-    "fedavg": {"codec": {"name": "none"}, "task": {"local_steps": 5}, "optimizer": {"name": "fedavg"}},
+    "fedavg": {
+        "codec": {"name": "none", "downlink_bits": 32},
+        "task": {"local_steps": 5},
+        "optimizer": {"name": "fedavg"},
+    },
 }
 
 

@@ -1,0 +1,74 @@
+"""Simulate several devices at once. One gradient is too small to share among cores, but a round is not."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from queue import SimpleQueue
+
+from flwr.app import Message
+from flwr.clientapp import ClientApp
+
+from joulefl.client.app import make_client_app
+from joulefl.core.scenario import Scenario
+from joulefl.lab.grid import InProcessGrid
+from joulefl.tasks import make_trainer
+from joulefl.tasks.base import Trainer
+
+#: Past this, threads would only queue for the interpreter.
+_MAX_THREADS = 4
+
+
+class ThreadedGrid(InProcessGrid):
+    """Hands each message to whichever of `apps` is free. They are alike, so that changes no result."""
+
+    def __init__(self, apps: Sequence[ClientApp], count: int, pool: ThreadPoolExecutor) -> None:
+        super().__init__(apps[0], count)
+        self._pool = pool
+        self._free: SimpleQueue[ClientApp] = SimpleQueue()
+        for app in apps:
+            self._free.put(app)
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        return list(self._pool.map(self._deliver, messages))
+
+    def _deliver(self, message: Message) -> Message:
+        app = self._free.get()
+        try:
+            return app(message, self._contexts[message.metadata.dst_node_id])
+        finally:
+            self._free.put(app)
+
+
+@contextmanager
+def simulated_devices(scenario: Scenario, trainer: Trainer) -> Iterator[InProcessGrid]:
+    """Yield the grid of a simulation, with a thread and a model for each core that torch may use."""
+    count, app = scenario.devices.count, make_client_app(trainer=trainer)
+    if (threads := _threads(scenario)) == 1:
+        yield InProcessGrid(app, count)
+        return
+    import torch
+
+    cores = torch.get_num_threads()
+    apps = [app, *(make_client_app(trainer=make_trainer(scenario)) for _ in range(threads - 1))]
+    try:
+        with ThreadPoolExecutor(threads, initializer=_use_one_core) as pool:
+            yield ThreadedGrid(apps, count, pool)
+    finally:
+        torch.set_num_threads(cores)
+
+
+def _threads(scenario: Scenario) -> int:
+    """A user's own task or codec gets one: it may share state, as dropout shares torch's generator."""
+    own = scenario.task.factory or ":" in scenario.codec.name
+    if own or scenario.task.dataset == "lms" or scenario.run.device != "cpu":
+        return 1
+    import torch
+
+    return min(torch.get_num_threads(), scenario.devices.count, _MAX_THREADS)
+
+
+def _use_one_core() -> None:
+    import torch
+
+    torch.get_num_threads()  # Sets this thread up now. Done later, that would undo the next line.
+    torch.set_num_threads(1)
