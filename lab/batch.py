@@ -127,9 +127,9 @@ def _run(scenario: Scenario, folder: Path | None, extract: Extract | None) -> An
     try:
         result = run(scenario, out=folder, resume=folder is not None, report=False)
     except Exception as error:
-        if folder is None or isinstance(error, InputError | OSError):
+        if folder is None or isinstance(error, OSError):  # A full disk would fail every run.
             raise
-        return _Failure(f"{type(error).__name__}: {error}")
+        return _Failure(str(error) if isinstance(error, JouleflError) else repr(error))
     return extract(result) if extract else result.summary
 
 

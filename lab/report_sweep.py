@@ -51,8 +51,8 @@ def _charts(results: Results, metric: Metric) -> Iterator[Chart]:
     for key in results.rows[0].variant.settings:
         if trend := _trend(results.rows, key):
             yield trend
-    if len(results.rows) <= _FEW:
-        yield _learning_curves(results, metric)
+    if len(results.rows) <= _FEW and (curves := _learning_curves(results, metric)):
+        yield curves
 
 
 def _scale(axes: Axes, axis: Axis, values: Sequence[float], unit: str) -> None:
@@ -143,7 +143,7 @@ def _trend(rows: Sequence[Row], key: str) -> Chart | None:
     return chart(axes, f"Energy against {key}", "Bars are 95% intervals.", legend=False)
 
 
-def _learning_curves(results: Results, metric: Metric) -> Chart:
+def _learning_curves(results: Results, metric: Metric) -> Chart | None:
     axes = new_axes("Energy", metric.label, wide=True, height_in=3.6)
     for colour, row in zip(COLOURS, results.rows, strict=False):
         for index, seed in enumerate(list(row.summaries)[:_CURVES_OF_EACH]):
@@ -151,7 +151,10 @@ def _learning_curves(results: Results, metric: Metric) -> Chart:
             scores = Digest(folder / ROUNDS, read_scenario(folder).devices.all_names).scores
             points = [score.energy_j for score in scores], [score.value * metric.scale for score in scores]
             label = None if index else f" {row.label[-42:]}"
-            axes.plot(*points, color=colour, linewidth=1.2, alpha=0.8, label=label)
+            if len(scores) > 1:
+                axes.plot(*points, color=colour, linewidth=1.2, alpha=0.8, label=label)
+    if not axes.lines:
+        return None
     if not {"targets.accuracy", "targets.msd_db"} & results.rows[0].variant.settings.keys():
         axes.axhline(metric.target * metric.scale, label="Target", **LIMIT)
     _scale(axes, axes.xaxis, [_place(row)[1] for row in results.rows if row.summaries], "J")

@@ -92,6 +92,12 @@ def test_a_sweep_runs_the_whole_grid(tmp_path):
     assert "Energy against devices.count" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_runs_that_never_evaluate_get_no_learning_curves(tmp_path):
+    light(["fixed", "fedavg"], tmp_path, seeds=[0], evaluation__every_rounds=0)
+    assert "MSD against energy" not in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
 def test_finished_runs_are_kept_and_others_go_on(tmp_path):
     light(["fixed"], tmp_path)
     whole, stamp = (
