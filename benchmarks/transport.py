@@ -73,7 +73,7 @@ def superlink(folder: Path) -> list[float]:
         for _ in range(app.DEVICES):
             flower.start("flower-supernode", free_address(), "--superlink", flower.address)
         command = [Path(sysconfig.get_path("scripts"), "flwr"), "run", bundle, "--stream"]
-        subprocess.run(command, env=os.environ | {"FLWR_HOME": str(folder)}, stdout=sys.stderr, check=True)
+        subprocess.run(command, env=os.environ | {"FLWR_HOME": str(folder)}, check=True)
     return json.loads((folder / "times.json").read_text())
 
 
@@ -81,16 +81,19 @@ def main() -> None:
     runtimes = {"In one process": in_process, "The stream, mutual TLS": stream}
     if "--no-superlink" not in sys.argv:
         runtimes["Stock SuperLink, no TLS"] = superlink
-    times_ms = {}
+    table = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Flower's processes log to the standard output.
+    print("| Runtime | Rounds | Median round | 95th percentile |\n| --- | ---: | ---: | ---: |", file=table)
+    medians_ms = []
     for name, runtime in runtimes.items():
         with tempfile.TemporaryDirectory() as folder:
-            times_ms[name] = 1e3 * np.array(runtime(Path(folder)))
-    print("| Runtime | Rounds | Median round | 95th percentile |\n| --- | ---: | ---: | ---: |")
-    for name, each in times_ms.items():
-        print(f"| {name} | {len(each)} | {np.median(each):,.1f} ms | {np.percentile(each, 95):,.1f} ms |")
-    bare, ours, *stock = map(np.median, times_ms.values())
+            times_s = runtime(Path(folder))
+        median_ms, p95_ms = 1e3 * np.percentile(times_s, [50, 95])
+        medians_ms.append(median_ms)
+        print(f"| {name} | {len(times_s)} | {median_ms:,.1f} ms | {p95_ms:,.1f} ms |", file=table)
+    bare, ours, *stock = medians_ms
     ratio = f", {(stock[0] - bare) / (ours - bare):,.0f} times less than SuperLink" if stock else ""
-    print(f"\nThe stream adds {ours - bare:.1f} ms to a round{ratio}.")
+    print(f"\nThe stream adds {ours - bare:.1f} ms to a round{ratio}.", file=table)
 
 
 if __name__ == "__main__":

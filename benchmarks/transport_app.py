@@ -12,7 +12,8 @@ from flwr.serverapp import Grid, ServerApp
 DEVICES, DOWN_BYTES, UP_BYTES = 9, 435_000, 55_000
 MODEL, GRADIENT = os.urandom(DOWN_BYTES), os.urandom(UP_BYTES)
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 
 @client.train()
