@@ -1,5 +1,6 @@
 """The client side's only imports of Flower's private or deprecated parts."""
 
+import json
 import time
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -23,15 +24,17 @@ def open_stream(channel: grpc.Channel, frames: Iterator[bytes]) -> Any:
 
 
 def unpack_instruction(frame: bytes) -> Message | Literal["ping", "farewell"]:
-    """Return what a server's frame holds. A `Message` travels as the one tensor of a `FitIns`."""
+    """Return what a server's frame holds. A `Message` is a `FitIns`'s first tensor, then its large values."""
     try:
         outer = ServerMessage.FromString(frame)
         if outer.HasField("get_properties_ins"):
             return "ping"
         if outer.HasField("reconnect_ins"):
             return "farewell"
-        (tensor,) = outer.fit_ins.parameters.tensors
+        tensor, *large = outer.fit_ins.parameters.tensors
         instruction = serde.message_from_proto(message_pb2.Message.FromString(tensor))
+        for (name, key), value in zip(json.loads(outer.fit_ins.parameters.tensor_type), large, strict=True):
+            instruction.content.config_records[name][key] = value
     except Exception as error:  # Flower's deserializers do not say what they raise.
         raise PayloadError(
             "the server sent something that is not a message: install the same joulefl"

@@ -1,15 +1,18 @@
 """The server side's only imports of Flower's private or deprecated parts."""
 
+import json
 from collections.abc import Callable, Iterator
 
 import grpc
-from flwr.app import Message, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app.message.message import make_message
 from flwr.common import serde
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.proto import message_pb2, transport_pb2
 from flwr.proto.transport_pb2 import ClientMessage, ServerMessage
 from flwr.supercore.task_identity import TaskIdentity
 
+_LARGE_BYTES = 16_384
 #: Asks a client to show that it is alive. Any answer will do.
 PING: bytes = ServerMessage(get_properties_ins=ServerMessage.GetPropertiesIns()).SerializeToString()
 #: Tells a client that the run is over.
@@ -36,9 +39,24 @@ def stream_handler(
 
 
 def pack_instruction(instruction: Message) -> bytes:
-    """Return a frame of the stream, which predates `Message`: it travels as the one tensor of a `FitIns`."""
-    frame = ServerMessage()
-    frame.fit_ins.parameters.tensors.append(serde.message_to_proto(instruction).SerializeToString())
+    """Return a frame of the stream, which predates `Message`: it travels as the first tensor of a `FitIns`.
+
+    Flower's serializer copies each value many times. So large ones follow as tensors of their own, and
+    `tensor_type` lists the record and the field of each.
+    """
+    frame, content, places = ServerMessage(), RecordDict(dict(instruction.content)), []
+    tensors = frame.fit_ins.parameters.tensors
+    tensors.append(b"")
+    for name, record in instruction.content.config_records.items():
+        large = {
+            key: each for key, each in record.items() if isinstance(each, bytes) and len(each) > _LARGE_BYTES
+        }
+        if large:
+            content[name] = ConfigRecord({**record, **dict.fromkeys(large, b"")})
+            tensors.extend(large.values())
+            places += [(name, key) for key in large]
+    tensors[0] = serde.message_to_proto(make_message(instruction.metadata, content)).SerializeToString()
+    frame.fit_ins.parameters.tensor_type = json.dumps(places)
     return frame.SerializeToString()
 
 

@@ -246,6 +246,14 @@ def test_any_frame_is_an_instruction_or_a_payload_error(data):
         assert isinstance(found, Message) or found in ("ping", "farewell")
 
 
+def test_large_values_arrive_in_their_places_and_the_instruction_is_untouched():
+    fields = {"model": b"m" * 100_000, "round": 3, "buffers": b"b" * 50_000, "deltas": [b"d" * 50_000]}
+    server_side.claim_identity()
+    asked = Message(record(**fields), 7, "train")
+    received = client_side.unpack_instruction(server_side.pack_instruction(asked))
+    assert list(received.content["r"].items()) == list(asked.content["r"].items()) == list(fields.items())
+
+
 def test_a_device_whose_clock_is_years_off_can_reply():
     asked = instruction()
     asked.metadata.created_at -= 1e9
