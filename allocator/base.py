@@ -116,8 +116,8 @@ class Policy(ABC):
         """Return the joules that this policy would pay for each link at `gain` ([..., device]).
 
         The RIS search minimises their sum. By default a link costs the time of a one-bit upload on an equal
-        share of the band, up to the latency limit. That time is priced at the radio's power, the device's share
-        of idle power, and the faster clock that makes up for it.
+        share of the band, up to the latency limit. That time is priced at the radio's power, the device's
+        share of idle power, and the faster clock that makes up for it.
         """
         problem, channel, limit_s = self.problem, self.problem.scenario.channel, observation.targets.latency_s
         fleet, everyone = problem.fleet, np.arange(len(problem.fleet))

@@ -14,7 +14,7 @@ from joulefl.core.progress import CRITICAL_SAMPLES, sample_worth, step_worth
 from joulefl.core.records import Floats, Ints, Observation
 
 _BATCHES = np.array([1, 2, 3, 4, 5, 6, 8, 11, 16, 24, 32, 48, CRITICAL_SAMPLES], dtype=np.int64)
-#: Energy grows with about this power of the samples a second, so 1% more worth is as good as this much less energy.
+#: Energy grows with about this power of the pace: 1% more worth is as good as this many % less energy.
 _ENERGY_POWER = 2.5
 _INFEASIBLE_J = 1e30
 _BANDWIDTH_PASSES = 3

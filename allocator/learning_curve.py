@@ -8,13 +8,9 @@ import numpy as np
 from joulefl.core.records import Floats
 
 #: A point's weight falls with this power of the samples seen since, because curves flatten as they go.
-_FORGETTING_POWER = 1.5
-_USUAL_SLOPE, _SLOPE_SPREAD = 0.5, 0.25
-#: A classifier's error starts near chance and falls after a few samples. One that has fallen slowly so far
-#: will go on slowly: the slope ahead is taken as this factor times this power of the slope behind.
-_CHANCE_ERROR, _FIRST_SAMPLES = 0.9, 30.0
-_AHEAD_FACTOR, _AHEAD_POWER = 0.85, 1.5
-_LEAST_SLOPE = 0.15
+_FORGETTING_POWER = 3.5
+_USUAL_SLOPE, _SLOPE_SPREAD = 0.55, 0.2
+_LEAST_SLOPE, _MOST_SLOPE = 0.15, 0.7
 
 
 @dataclass(frozen=True)
@@ -41,19 +37,15 @@ def aged(sums: Floats, samples_before: float, samples_now: float) -> Floats:
     return sums * ((1 + samples_before) / (1 + samples_now)) ** _FORGETTING_POWER
 
 
-def fit(sums: Floats, samples: float, classifier: bool) -> Fit | None:
-    """Return the weighted least-squares line at `samples`, its slope drawn toward the one expected."""
+def fit(sums: Floats, samples: float) -> Fit | None:
+    """Return the weighted least-squares line at `samples`, its slope drawn toward the usual one."""
     weight, sum_x, sum_y, sum_xx, sum_xy = sums.tolist()
     if weight < 1e-9:
         return None
     mean_x, mean_y, prior = sum_x / weight, sum_y / weight, _SLOPE_SPREAD**-2
-    expected = _USUAL_SLOPE
-    if classifier:
-        behind = (math.log(_CHANCE_ERROR) - mean_y) / math.log1p(math.exp(mean_x) / _FIRST_SAMPLES)
-        expected = _AHEAD_FACTOR * max(behind, 0) ** _AHEAD_POWER
     precision = max(sum_xx - sum_x * mean_x, 0) + prior
-    slope = (sum_x * mean_y - sum_xy + prior * expected) / precision
+    slope = (sum_x * mean_y - sum_xy + prior * _USUAL_SLOPE) / precision
     ahead = math.log1p(samples) - mean_x
     spread = math.sqrt(1 / weight + ahead**2 / precision)
-    # Curves flatten, so a steep stretch just behind promises no more than the expected slope.
-    return Fit(mean_y - max(slope, 0) * ahead, spread, max(min(slope, expected), _LEAST_SLOPE))
+    # Curves flatten, so a steep stretch just behind promises less than it seems to.
+    return Fit(mean_y - max(slope, 0) * ahead, spread, max(min(slope, _MOST_SLOPE), _LEAST_SLOPE))

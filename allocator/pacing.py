@@ -13,15 +13,18 @@ from joulefl.core.records import Feedback, Observation, Score, State
 from joulefl.core.settings.run import Targets
 
 #: The first guess: these samples for an error of `_USUAL_ERROR` or more, growing with a power of its inverse.
-_USUAL_SAMPLES, _USUAL_ERROR, _SAMPLES_POWER = 520.0, 0.1, 1.9
+_USUAL_SAMPLES, _USUAL_ERROR, _SAMPLES_POWER = 480.0, 0.1, 1.85
 #: The guess's spread, in logs, for each sample seen: it gives way to the curve, whose start says little.
-_GUESS_SPREAD = 0.0008
+_GUESS_SPREAD = 0.0006
 #: The spread of an extrapolation, for each unit of log samples that it spans.
-_EXTRAPOLATION_SPREAD = 0.35
-#: Until the target is met, the samples to come are taken to be at least this share of those seen.
-_LEAST_REMAINING = 0.27
-#: The pace never plans over less than this share of the time allowed, so the last rounds cannot run away.
-_LEAST_HORIZON = 0.19
+_EXTRAPOLATION_SPREAD = 0.3
+#: No curve is expected to fall faster than this, so a guess below what this slope needs is raised at once.
+_STEEPEST_SLOPE = 0.9
+#: Shares of the time allowed: what is kept in reserve, and the least that the samples to come are spread over.
+_RESERVE, _LEAST_HORIZON = 0.11, 0.26
+#: The curve may be too hopeful. So the pace always allows for this share more samples than have been seen,
+#: in the time left or in this share of the time allowed, whichever is longer.
+_UNFORESEEN, _UNFORESEEN_HORIZON = 0.27, 0.2
 #: Estimates are pooled until they hold this many samples. Beyond sampling noise, a curve wobbles by this much.
 _POINT_SAMPLES, _WOBBLE = 64, 0.06
 #: The policy rests once the error is below the target's by this margin (in logs) and this many spreads.
@@ -43,26 +46,30 @@ def samples_per_s(problem: Problem, observation: Observation, state: State) -> f
     if state["resting"]:
         return 0.0
     targets, seen = observation.targets, state["seen"]
-    remaining = _remaining_samples(problem, targets, seen, _curve(problem, state))
-    elapsed_s, horizon_s = observation.time_s - state["began_s"], _LEAST_HORIZON * targets.within_s
-    if elapsed_s > targets.within_s:  # Late already: a sprint would buy nothing.
-        return max((seen - state["seen_at_start"]) / elapsed_s, remaining / (2 * horizon_s))
+    remaining = _remaining_samples(problem, targets, seen, _curve(state))
+    within_s, elapsed_s = targets.within_s, observation.time_s - state["began_s"]
+    if elapsed_s > within_s:  # Late already: a sprint would buy nothing.
+        return max((seen - state["seen_at_start"]) / elapsed_s, 2 * remaining / within_s)
     # The target is only seen to be met at an evaluation, on average half an interval later.
-    unseen_s = min(problem.scenario.evaluation.every_rounds * targets.latency_s / 2, horizon_s)
-    return remaining / max(targets.within_s - unseen_s - elapsed_s, horizon_s)
+    unseen_s = min(problem.scenario.evaluation.every_rounds * targets.latency_s / 2, within_s / 5)
+    left_s = within_s - unseen_s - elapsed_s
+    foreseen = remaining / max(left_s - _RESERVE * within_s, _LEAST_HORIZON * within_s)
+    return max(foreseen, _UNFORESEEN * seen / max(left_s, _UNFORESEEN_HORIZON * within_s), 1 / within_s)
 
 
 def _remaining_samples(problem: Problem, targets: Targets, seen: float, curve: Fit | None) -> float:
     target_error = _error(problem, targets, targets.accuracy)
     strictness = max(_USUAL_ERROR / target_error, 1) if problem.ceiling == 1 else 1
-    log_needed = math.log(max(_USUAL_SAMPLES * strictness**_SAMPLES_POWER, (1 + _LEAST_REMAINING) * seen))
+    log_needed = math.log(max(_USUAL_SAMPLES * strictness**_SAMPLES_POWER, (1 + _UNFORESEEN) * seen))
     if curve:
-        span = (curve.log_error - math.log(target_error)) / curve.slope
+        gap = curve.log_error - math.log(target_error)
+        log_needed = max(log_needed, math.log1p(seen) + gap / _STEEPEST_SLOPE)
+        span = gap / curve.slope
         variance = (curve.spread / curve.slope) ** 2 + (_EXTRAPOLATION_SPREAD * span) ** 2
         guess_variance = min(_GUESS_SPREAD * seen, 1.0) ** 2
         trust = guess_variance / (guess_variance + variance)
         log_needed += trust * (math.log1p(seen) + span - log_needed)
-    return max(math.exp(log_needed) - seen, _LEAST_REMAINING * seen, 1.0)
+    return math.exp(log_needed) - seen
 
 
 def update(
@@ -86,7 +93,7 @@ def _observe(problem: Problem, targets: Targets, estimate: Score, state: State) 
     total, samples = state["pool"][0] + estimate.value * estimate.samples, state["pool"][1] + estimate.samples
     if samples < _POINT_SAMPLES:
         return state | {"pool": [total, samples]}, False
-    error, curve = _error(problem, targets, total / samples), _curve(problem, state)
+    error, curve = _error(problem, targets, total / samples), _curve(state)
     variance = 2 / samples
     if problem.ceiling == 1:  # A count of mistakes. Half a mistake more makes its logarithm unbiased.
         error = (error * samples + 0.5) / (samples + 1)
@@ -101,15 +108,15 @@ def _observe(problem: Problem, targets: Targets, estimate: Score, state: State) 
 
 def _may_rest(problem: Problem, targets: Targets, state: State) -> bool:
     """A run that stops at its target never has one to hold."""
-    curve = _curve(problem, state)
+    curve = _curve(state)
     if curve is None or problem.scenario.run.stop_at_target:
         return False
     room = math.log(_error(problem, targets, targets.accuracy)) - curve.log_error
     return room > (0 if state["resting"] else _REST_MARGIN + _REST_SPREADS * curve.spread)
 
 
-def _curve(problem: Problem, state: State) -> Fit | None:
-    return learning_curve.fit(state["curve"], state["seen"], classifier=problem.ceiling == 1)
+def _curve(state: State) -> Fit | None:
+    return learning_curve.fit(state["curve"], state["seen"])
 
 
 def _error(problem: Problem, targets: Targets, metric: float) -> float:

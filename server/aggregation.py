@@ -68,7 +68,8 @@ def aggregate(
     payload_bits = np.array(problem.payload_bits(decision.bits), dtype=float) + np.zeros(len(chosen))
     gradient, buffers = np.zeros(problem.codec.weights, dtype=np.float32), np.zeros(problem.buffers)
     summed, total = problem.scenario.optimizer.combine == "sum", 0.0
-    shares = decision.weight / decision.weight.sum() if chosen else decision.weight
+    weights = np.ones(len(chosen)) if problem.scenario.optimizer.combine == "equal" else decision.weight
+    shares = weights / weights.sum() if chosen else weights
     for slot, (device, share) in enumerate(zip(chosen, shares.tolist(), strict=True)):
         if (reply := replies.get(device)) is None:
             failures.setdefault(device, "timeout")

@@ -34,7 +34,7 @@ class GlobalModel:
         fan_ins = np.array([np.prod(shape[1:]) for shape in layout.shapes.values()])
         scales = np.minimum((_REFERENCE_FAN_IN / np.maximum(fan_ins, 1)) ** power, _MAX_STEP_SCALE)
         self._step_scale = np.repeat(scales.astype(np.float32), layout.sizes)
-        # After a ReLU all inputs are positive, so moving all of a filter's weights alike swamps the other moves.
+        # After a ReLU all inputs are positive, so a shift of a whole filter swamps its other moves.
         ends = np.cumsum(layout.sizes).tolist()
         self._centred = [
             (slice(end - size, end), shape[0])

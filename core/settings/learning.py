@@ -34,8 +34,8 @@ class Optimizer(Section):
     square root. 0 gives every round the same."""
     average: Decay = 0.98
     """The model that is scored is a running average of the weights with this decay. 0 turns it off."""
-    combine: Annotated[Literal["mean", "sum"], Folded] = "mean"
-    """Step along the weighted mean of the gradients, or along their sum as in the papers' (2)."""
+    combine: Annotated[Literal["mean", "equal", "sum"], Folded] = "mean"
+    """Step along the mean of the gradients, weighted by the policy or equally, or their sum as in (2)."""
 
 
 class Evaluation(Section):
