@@ -47,15 +47,13 @@ class Rewrite(Hook):
         self.change(strategy, line)
 
 
-def watched(*hooks, devices=3, rounds=8, overrides=None, **options):
-    """Return the lines of an LMS run in which two devices work at a time, and a scrape at its end."""
+def watched(*hooks, devices=3, working=2, rounds=8, **options):
+    """Return the lines of an LMS run with `working` devices in each round, and a scrape at its end."""
     settings = lms_settings(devices, rounds=rounds)
-    settings["devices"]["idle_power_w"], settings["policy"]["plan"]["devices"] = 0.5, 2
+    settings["devices"]["idle_power_w"], settings["policy"]["plan"]["devices"] = 0.5, working
     address = free_address()
     with Metrics(address) as metrics:
-        result = joulefl.run(
-            overrides=settings | (overrides or {}), hooks=[*hooks, metrics], report=False, **options
-        )
+        result = joulefl.run(overrides=settings, hooks=[*hooks, metrics], report=False, **options)
         return result.rounds, Scrape(address)
 
 
@@ -107,7 +105,7 @@ def test_a_resume_restarts_the_counters_and_keeps_the_totals(tmp_path):
 
 def test_a_large_fleet_has_a_bounded_number_of_series_and_loses_no_joule():
     count = MAX_DEVICES + 30
-    lines, scrape = watched(devices=count, rounds=1, overrides={"policy.plan.devices": count})
+    lines, scrape = watched(devices=count, rounds=1, working=count)
     assert (
         len({each.labels["device"] for each in scrape.samples if "device" in each.labels}) == MAX_DEVICES + 1
     )
