@@ -15,7 +15,7 @@ _REPAYMENT_ROUNDS = 8
 
 
 def repaid_limit_s(limit_s: float, owed_s: float) -> float:
-    """Return a round's deadline, such that earlier rounds' overruns (or savings) are evened out over the next few."""
+    """Return the deadline that evens out earlier rounds' overruns, or savings, over the next few."""
     return max(limit_s - owed_s / _REPAYMENT_ROUNDS, limit_s / 2)
 
 

@@ -20,15 +20,17 @@ _GUESS_SPREAD = 0.0006
 _EXTRAPOLATION_SPREAD = 0.3
 #: No curve is expected to fall faster than this, so a guess below what this slope needs is raised at once.
 _STEEPEST_SLOPE = 0.9
-#: Shares of the time allowed: what is kept in reserve, and the least that the samples to come are spread over.
+#: Shares of the time allowed: the reserve, and the least that the samples to come are spread over.
 _RESERVE, _LEAST_HORIZON = 0.11, 0.26
 #: The curve may be too hopeful. So the pace always allows for this share more samples than have been seen,
 #: in the time left or in this share of the time allowed, whichever is longer.
 _UNFORESEEN, _UNFORESEEN_HORIZON = 0.27, 0.2
-#: Estimates are pooled until they hold this many samples. Beyond sampling noise, a curve wobbles by this much.
+#: Estimates are pooled until they hold this many samples. Beyond sampling noise, a curve wobbles this much.
 _POINT_SAMPLES, _WOBBLE = 64, 0.06
-#: The policy rests once the error is below the target's by this margin (in logs) and this many spreads.
-_REST_MARGIN, _REST_SPREADS = 0.05, 1.0
+#: How far, in logs, the test error may lie from the validation error.
+_TEST_SPREAD = 0.06
+#: The policy rests once it is this many spreads past the target, and until it is under this many.
+_REST_SPREADS, _WAKE_SPREADS = 1.3, 0.3
 #: A point this many standard errors above the curve means that the data has changed.
 _DRIFT_SIGMAS = 3.5
 
@@ -45,6 +47,12 @@ def samples_per_s(problem: Problem, observation: Observation, state: State) -> f
     """Return the pace, which is 0 while the target is held."""
     if state["resting"]:
         return 0.0
+    # Between the target and the certainty of it, the pace falls with the chance that it is still unmet.
+    doubt = math.erfc(max(_spreads_past_target(problem, observation.targets, state), 0) / math.sqrt(2))
+    return doubt * _full_pace(problem, observation, state)
+
+
+def _full_pace(problem: Problem, observation: Observation, state: State) -> float:
     targets, seen = observation.targets, state["seen"]
     remaining = _remaining_samples(problem, targets, seen, _curve(state))
     within_s, elapsed_s = targets.within_s, observation.time_s - state["began_s"]
@@ -85,7 +93,8 @@ def update(
     if drifted or state["resting"] or targets.accuracy != state["target"]:  # The time allowed starts again.
         began_s = observation.time_s + feedback.latency_s
         new |= {"began_s": began_s, "seen_at_start": new["seen"], "target": targets.accuracy}
-    return new | {"resting": _may_rest(problem, targets, new)}
+    sureness = _spreads_past_target(problem, targets, new)
+    return new | {"resting": sureness > (_WAKE_SPREADS if state["resting"] else _REST_SPREADS)}
 
 
 def _observe(problem: Problem, targets: Targets, estimate: Score, state: State) -> tuple[State, bool]:
@@ -106,13 +115,13 @@ def _observe(problem: Problem, targets: Targets, estimate: Score, state: State) 
     return state | {"curve": sums, "pool": [0.0, 0]}, False
 
 
-def _may_rest(problem: Problem, targets: Targets, state: State) -> bool:
-    """A run that stops at its target never has one to hold."""
+def _spreads_past_target(problem: Problem, targets: Targets, state: State) -> float:
+    """Return how surely the target is met. A run that stops at its target never has one to hold."""
     curve = _curve(state)
     if curve is None or problem.scenario.run.stop_at_target:
-        return False
+        return -math.inf
     room = math.log(_error(problem, targets, targets.accuracy)) - curve.log_error
-    return room > (0 if state["resting"] else _REST_MARGIN + _REST_SPREADS * curve.spread)
+    return room / math.hypot(curve.spread, _TEST_SPREAD)
 
 
 def _curve(state: State) -> Fit | None:

@@ -30,7 +30,7 @@ class PlannedPolicy(Policy):
         )
 
     def candidates(self, observation: Observation, state: State) -> Ints:
-        """Return the admitted devices, less those whose upload would take over half the round if others remain."""
+        """Return the admitted devices whose upload takes at most half the round, or else the quickest."""
         problem, plan = self.problem, self.problem.scenario.policy.plan
         admitted = problem.admitted(observation)
         share_hz = problem.scenario.channel.bandwidth_hz / max(min(plan.devices, len(admitted)), 1)

@@ -64,9 +64,12 @@ def commented_scenario(preset: str) -> str:
 
 def reference_page() -> str:
     """Return the tables of docs/settings.md."""
-    tables = [(f"[{name}]", type(section), section.model_dump()) for name, section in _tables(Scenario())]
+    tables: list[tuple[str, type[Section], dict[str, Any]]] = [
+        (f"[{name}]", type(section), section.model_dump()) for name, section in _tables(Scenario())
+    ]
+    tables.append(("[[changes]]", Change, {}))
     lines = []
-    for title, section, values in [*tables, ("[[changes]]", Change, {})]:
+    for title, section, values in tables:
         about = " ".join((section.__doc__ or "").split())
         lines += [f"## `{title}`", "", about, "", "| Key | Default | Meaning |", "| --- | --- | --- |"]
         for name, value, description in _settings(section, values):

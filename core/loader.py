@@ -92,6 +92,8 @@ def read_settings(source: str | Path, folder: Path = Path(), children: tuple[Pat
         raise InputError(f"{source}: extends itself")
     if not path.is_file():
         raise InputError(f"{source}: no such scenario file or preset. The presets are {', '.join(PRESETS)}")
+    if not path.stat().st_size:
+        raise InputError(f"{source}: the file is empty. `joulefl init` writes one to start from")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{source}: a scenario file may hold at most {MAX_FILE_BYTES:,} bytes")
     try:

@@ -44,7 +44,7 @@ class Downlink:
 
     def bits(self) -> Floats:
         """Return, over the fleet, the size of what `fields` would send."""
-        chains = np.cumsum([0, *map(len, reversed(self._deltas))]) if self._codec else []
+        chains = np.cumsum([0, *map(len, reversed(self._deltas))] if self._codec else [])
         sizes = np.append(chains, len(self._weight_bytes))
         return 8.0 * (sizes[np.minimum(self._version - self._held, len(chains))] + len(self._buffer_bytes))
 

@@ -102,9 +102,11 @@ class GlobalModel:
         }
         if settings.name == "adam":
             options |= {"beta1": settings.momentum, "beta2": settings.second_moment, "amsgrad": False}
-            adam(*[*arguments, [], count], eps=1e-8, **options)
+            arguments += [[], count]
+            adam(*arguments, eps=1e-8, **options)
         elif settings.name == "adagrad":
-            adagrad(*[*arguments, count], lr_decay=0.0, eps=1e-10, **options)
+            arguments.append(count)
+            adagrad(*arguments, lr_decay=0.0, eps=1e-10, **options)
         else:
             sgd(*arguments, momentum=settings.momentum, dampening=0.0, nesterov=False, **options)
         return change.numpy()

@@ -67,7 +67,9 @@ class Totals:
 
     @classmethod
     def restored(cls, state: State) -> "Totals":
-        return cls(**state | {"latencies_s": array("d", state["latencies_s"].tobytes())})
+        totals = cls(**state)
+        totals.latencies_s = array("d", state["latencies_s"].tobytes())
+        return totals
 
 
 def summarize(

@@ -86,6 +86,7 @@ def test_a_file_as_windows_saves_it_and_people_type_it(tmp_path):
         ("[run]\nseed = 1".encode("utf-16"), "Save it as UTF-8"),
         (b"[targets]\naccuracy = 0,9", "line 2"),
         (b"[devices]\ncount = 1\nCount = 2", "devices.count is set twice"),
+        (b"", "the file is empty"),
         (b'extends = "s.toml"', "extends itself"),
         (b"[taget]\naccuracy = 0.9", "Did you mean targets.accuracy?"),
     ],
