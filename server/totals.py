@@ -115,10 +115,10 @@ def _binding_limit(totals: Totals, targets: Targets) -> str:
     mean_s = float(np.mean(totals.latencies_s))
     if mean_s > _LATENCY_TOLERANCE * targets.latency_s:
         return f"targets.latency_s binds: the mean round took {mean_s:.3g} s, not {targets.latency_s:g} s."
-    if totals.clock_share > _NEAR_FULL_CLOCK * totals.uploads:
-        return f"Clocks bind: even near full speed, {targets.within_s:g} s was too short."
     if not totals.reached and totals.time_s < targets.within_s:
         return f"run.rounds binds: the run ended after {totals.rounds} rounds, with time still left."
+    if totals.clock_share > _NEAR_FULL_CLOCK * totals.uploads:
+        return f"Clocks bind: even near full speed, {targets.within_s:g} s was too short."
     if totals.reached:
         return f"targets.within_s binds: the model needed more samples than it got in {targets.within_s:g} s."
     return f"The target itself binds: the model had not met it after {totals.rounds} rounds (run.rounds)."

@@ -136,6 +136,11 @@ def test_rounds_with_nobody_admitted_are_logged_and_explained():
     assert "no device was ever admitted" in result.summary["limit"]
 
 
+def test_a_run_cut_short_blames_its_rounds_even_at_full_clock():
+    summary = run(LMS, {"devices.freq_min_hz": 2.5e9, "run.rounds": 2}).summary
+    assert "run.rounds binds" in summary["limit"]
+
+
 def test_a_latency_limit_that_cannot_be_met_is_named():
     summary = run(LMS, {"targets.latency_s": 1e-5, "targets.msd_db": -150}).summary
     assert not summary["reached"]
