@@ -45,8 +45,8 @@ def plan_on_links(
         )
 
     quickest_s = link_s(devices, widths[0]) + problem.cycles(devices, 1) / fleet.freq_max_hz[devices]
-    # A debt shortens every round at once, but must be four times as deep before it costs a device its place.
-    fitting_s = _FITS * min(repaid_limit_s(limit_s, owed_s / 4), limit_s)
+    # A debt shortens every round at once, but must be eight times as deep before it costs a device its place.
+    fitting_s = _FITS * min(repaid_limit_s(limit_s, owed_s / 8), limit_s)
     most = int(np.clip(limit_s / 2 / gradient_s, 1, len(devices)))
     fits = quickest_s <= max(fitting_s - most * gradient_s, quickest_s.min())
     kept = np.sort(np.flatnonzero(fits)[np.argsort(-owed_samples[devices[fits]], kind="stable")[:most]])

@@ -67,11 +67,15 @@ def adapt(folder: Path, seed: int) -> None:
         latency_s = np.mean([line["latency_s"] for line in lines[start:stop]])
         worked = [device for line in lines[start:stop] for device in line["devices"]]
         own = [d | d.get("measured", {}) for d in worked if d["name"] == f"device-{SLOWED_DEVICE + 1}"]
-        batch, up, down = (
-            np.median([d[key] for d in own]) for key in ("batch", "uplink_bps", "downlink_bps")
-        )
-        cells = f"{latency_s:.3f} s | {latency_s / LIMIT_S - 1:+.0%} | {len(own)} | {batch:.0f}"
-        print(f"| {name} ({start + 1} to {stop}) | {cells} | {up / 1e6:.2f} | {down / 1e6:.2f} |")
+        cells = [
+            f"{name} ({start + 1} to {stop})",
+            f"{latency_s:.3f} s",
+            f"{latency_s / LIMIT_S - 1:+.0%}",
+            len(own),
+        ]
+        for key, unit in (("batch", 1), ("uplink_bps", 1e6), ("downlink_bps", 1e6)):
+            cells.append(f"{np.median([d[key] for d in own]) / unit:.3g}" if own else "")
+        print("|", " | ".join(map(str, cells)), "|")
     print(f"\nFinal test accuracy: {read_summary(folder / 'run')['test_accuracy']:.1%}")
 
 

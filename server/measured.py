@@ -22,6 +22,8 @@ from joulefl.server.time_fit import TimeFit
 _MATTERS = 0.15
 #: What cannot wait may overdraw its allowance by this many latency limits.
 _OVERDRAFT = 2.0
+#: A device with a long backlog returns only with this share of the limit to spare, so that it can stay.
+_MARGIN = 0.15
 _SERVER_JITTER_S = 0.002
 #: The most of the wall-clock time to spend on tests that send the whole model to every device.
 _TEST_SHARE = 0.2
@@ -108,7 +110,10 @@ class MeasuredMedium:
         backlog_s = np.maximum(self._downlink_bits - one_step_bits, 0) * down_bit_s
         overdraft_s = _OVERDRAFT * self._limit_s
         in_debt = self._catching_up.debt_s(self._began_s) > overdraft_s
-        return backlog_s * (backlog_s <= (overdraft_s if in_debt else scenario.run.reply_timeout_s / 2))
+        affordable = not in_debt and backlog_s < scenario.run.reply_timeout_s / 2
+        return np.where(
+            backlog_s <= overdraft_s, backlog_s, (backlog_s - _MARGIN * self._limit_s) * affordable
+        )
 
     def outages(self, decision: Decision) -> Bools:
         """TCP delivers or times out."""
