@@ -8,7 +8,7 @@ import numpy as np
 from joulefl.core.records import Floats
 
 #: A point's weight falls with this power of the samples seen since, because curves flatten as they go.
-_FORGETTING_POWER = 3.5
+_FORGETTING_POWER = 1.5
 _USUAL_SLOPE, _SLOPE_SPREAD = 0.55, 0.2
 _LEAST_SLOPE, _MOST_SLOPE = 0.15, 0.7
 

@@ -5,6 +5,7 @@ guess at first, and from the learning curve as the target nears.
 """
 
 import math
+from dataclasses import dataclass
 
 from joulefl.allocator import learning_curve
 from joulefl.allocator.base import Problem
@@ -13,18 +14,14 @@ from joulefl.core.records import Feedback, Observation, Score, State
 from joulefl.core.settings.run import Targets
 
 #: The first guess: these samples for an error of `_USUAL_ERROR` or more, growing with a power of its inverse.
-_USUAL_SAMPLES, _USUAL_ERROR, _SAMPLES_POWER = 480.0, 0.1, 1.85
-#: The guess's spread, in logs, for each sample seen: it gives way to the curve, whose start says little.
-_GUESS_SPREAD = 0.0006
+_USUAL_SAMPLES, _USUAL_ERROR, _SAMPLES_POWER = 510.0, 0.1, 1.8
 #: The spread of an extrapolation, for each unit of log samples that it spans.
 _EXTRAPOLATION_SPREAD = 0.3
-#: No curve is expected to fall faster than this, so a guess below what this slope needs is raised at once.
-_STEEPEST_SLOPE = 0.9
 #: Shares of the time allowed: the reserve, and the least that the samples to come are spread over.
-_RESERVE, _LEAST_HORIZON = 0.11, 0.26
+_RESERVE, _LEAST_HORIZON = 0.15, 0.24
 #: The curve may be too hopeful. So the pace always allows for this share more samples than have been seen,
 #: in the time left or in this share of the time allowed, whichever is longer.
-_UNFORESEEN, _UNFORESEEN_HORIZON = 0.27, 0.2
+_UNFORESEEN, _UNFORESEEN_HORIZON = 0.27, 0.22
 #: Estimates are pooled until they hold this many samples. Beyond sampling noise, a curve wobbles this much.
 _POINT_SAMPLES, _WOBBLE = 64, 0.06
 #: How far, in logs, the test error may lie from the validation error.
@@ -33,6 +30,23 @@ _TEST_SPREAD = 0.06
 _REST_SPREADS, _WAKE_SPREADS = 1.3, 0.3
 #: A point this many standard errors above the curve means that the data has changed.
 _DRIFT_SIGMAS = 3.5
+
+
+@dataclass(frozen=True)
+class _Confidence:
+    """How firmly the first guess is held."""
+
+    spread_per_sample: float
+    """The guess's spread, in logs, grows with the samples seen, so it gives way to the curve."""
+    steepest_slope: float
+    """A guess that would need the curve to fall faster than this is raised at once."""
+    allowance: float
+    """How far, in logs, the curve may run high without raising the pace, until the guess is half overdrawn.
+    Validation and test errors differ, and a wobbling curve meets its target early."""
+
+
+#: The guess was measured on the built-in MNIST task, where it is better than a noisy curve.
+_MEASURED, _UNKNOWN = _Confidence(0.0002, 1.1, 0.3), _Confidence(0.001, 0.8, 0.0)
 
 
 def start(targets: Targets) -> State:
@@ -68,13 +82,18 @@ def _full_pace(problem: Problem, observation: Observation, state: State) -> floa
 def _remaining_samples(problem: Problem, targets: Targets, seen: float, curve: Fit | None) -> float:
     target_error = _error(problem, targets, targets.accuracy)
     strictness = max(_USUAL_ERROR / target_error, 1) if problem.ceiling == 1 else 1
-    log_needed = math.log(max(_USUAL_SAMPLES * strictness**_SAMPLES_POWER, (1 + _UNFORESEEN) * seen))
+    guess = _USUAL_SAMPLES * strictness**_SAMPLES_POWER
+    log_needed = math.log(max(guess, (1 + _UNFORESEEN) * seen))
     if curve:
-        gap = curve.log_error - math.log(target_error)
-        log_needed = max(log_needed, math.log1p(seen) + gap / _STEEPEST_SLOPE)
+        task = problem.scenario.task
+        measured = task.dataset in ("mnist", "mnist-sample") and not (task.factory or task.classes)
+        confidence = _MEASURED if measured else _UNKNOWN
+        allowance = confidence.allowance * max(1 - (seen / guess / 1.5) ** 2, 0)
+        gap = curve.log_error - math.log(target_error) - allowance
+        log_needed = max(log_needed, math.log1p(seen) + gap / confidence.steepest_slope)
         span = gap / curve.slope
         variance = (curve.spread / curve.slope) ** 2 + (_EXTRAPOLATION_SPREAD * span) ** 2
-        guess_variance = min(_GUESS_SPREAD * seen, 1.0) ** 2
+        guess_variance = min(confidence.spread_per_sample * seen, 1.0) ** 2
         trust = guess_variance / (guess_variance + variance)
         log_needed += trust * (math.log1p(seen) + span - log_needed)
     return math.exp(log_needed) - seen

@@ -18,6 +18,8 @@ from joulefl.core.loader import load_scenario
 from joulefl.lab.batch import run_on
 from joulefl.lab.workers import Workers, open_workers
 
+#: joule's constants were chosen on seeds 0 to 9 and from 100 up.
+FIRST_REPORTED_SEED = 10
 TUNED = Path(__file__).with_name("energy_tuned.json")
 
 
@@ -88,7 +90,12 @@ def main() -> None:
             for name in options.cases
             for label, settings in ({"joule": {}} | tuned.get(name, {}) | CASES[name].variants).items()
         ]
-        results = run_groups(workers, options, [(row[0], row[2]) for row in rows], range(options.seeds))
+        results = run_groups(
+            workers,
+            options,
+            [(row[0], row[2]) for row in rows],
+            range(FIRST_REPORTED_SEED, FIRST_REPORTED_SEED + options.seeds),
+        )
     by_case: dict[str, dict[str, Summaries]] = {name: {} for name in options.cases}
     for (name, label, _), summaries in zip(rows, results, strict=True):
         by_case[name][label] = summaries

@@ -109,10 +109,13 @@ def test_mean_latency_ends_within_5_percent_of_its_limit(policy, preset):
     assert np.percentile(latencies_s, 95) <= 0.1
 
 
-@pytest.mark.parametrize(("needed", "within_s"), [(400, 3), (650, 3), (500, 1.5), (800, 10)])
-def test_joule_uses_most_of_the_time_allowed_and_no_more(needed, within_s):
-    time_s, _ = until_target(needed, {"targets.within_s": within_s, "evaluation.validation_samples": 1000})
-    assert 0.6 * within_s < time_s <= within_s
+@pytest.mark.parametrize(
+    ("dataset", "needed", "within_s"),
+    [("mnist", 450, 3), ("mnist", 520, 1.5), ("cifar10", 400, 3), ("cifar10", 650, 3), ("cifar10", 2000, 10)],
+)
+def test_joule_uses_most_of_the_time_allowed_and_no_more(dataset, needed, within_s):
+    settings = {"task.dataset": dataset, "targets.within_s": within_s, "evaluation.validation_samples": 1000}
+    assert 0.6 * within_s < until_target(needed, settings)[0] <= within_s
 
 
 def test_with_idle_power_joule_races_to_the_end():
