@@ -103,7 +103,9 @@ class Algorithm1(Lyapunov):
         most = 2 * settings.v * self.latency.device_w(self.latency.saturation(limit_s), limit_s)
 
         if settings.step_q is None:
-            growth = clip(_GAIN_Q / settings.v * (error / wanted_error - 1), -1.0, 5.0)
+            # A round pulls the real error towards its own G in proportion to 1 − α, so the step follows that.
+            pull = (1 - rate) / max(1 - wanted_rate, self._device_rate)
+            growth = clip(_GAIN_Q / settings.v * pull * (error / wanted_error - 1), -1.0, 5.0)
             least_q, most_q = (share * settings.v * unit / wanted_error for share in (1e-4, 3.0))
             error_backlog = min(max(state["Q"], least_q) * math.exp(growth), most_q)
         else:

@@ -71,7 +71,7 @@ def _smoothed(table: pd.DataFrame, column: str) -> pd.DataFrame:
 
 def _draw(table: pd.DataFrame, panels: Sequence[Axes]) -> None:
     """Draw the accuracy, and on further panels the latency and the transmit power."""
-    plot(panels[0], table, _ROUND, _ACCURACY)
+    plot(panels[0], table.dropna(subset="estimate"), _ROUND, _ACCURACY)
     plot_limits(panels[0], table, "target")
     if table["label"].nunique() > 1:
         panels[0].legend(loc="lower right")
@@ -90,13 +90,18 @@ def _rounds_to_target(rows: pd.DataFrame) -> float:
     return float(arrived.min() - rows["round"].min() + 1)
 
 
-def _holds(statement: str, parts: dict[str, pd.DataFrame]) -> Claim:
-    """Check that the estimate is on its target over the last third of each part."""
-    ends = pd.DataFrame(
-        {name: last_part(rows, 1 / 3)[["estimate", "target"]].mean() for name, rows in parts.items()}
-    )
-    held = bool(((ends.loc["estimate"] - ends.loc["target"]).abs() <= ACCURACY_TOLERANCE).all())
-    return Claim(f"{statement}, within {ACCURACY_TOLERANCE}", held, listed(ends.loc["estimate"], "{:.3f}"))
+def _holds(parts: dict[str, pd.DataFrame]) -> list[Claim]:
+    """Check the estimate over the last third of each part against its target, from below and from above."""
+    columns = ["estimate", "target"]
+    ends = pd.DataFrame({name: last_part(rows, 1 / 3)[columns].mean() for name, rows in parts.items()})
+    excess, evidence = ends.loc["estimate"] - ends.loc["target"], listed(ends.loc["estimate"], "{:.3f}")
+    kept, close = (excess >= -ACCURACY_TOLERANCE).all(), (excess <= ACCURACY_TOLERANCE).all()
+    return [
+        Claim(
+            f"The accuracy holds its target, or ends at most {ACCURACY_TOLERANCE} short", bool(kept), evidence
+        ),
+        Claim(f"It ends at most {ACCURACY_TOLERANCE} above its target", bool(close), evidence),
+    ]
 
 
 def _speed_claim(parts: dict[str, pd.DataFrame]) -> Claim:
@@ -123,7 +128,7 @@ def _rates_table(runs: Runs, setup: Setup) -> pd.DataFrame:
 
 def _rates_claims(table: pd.DataFrame) -> list[Claim]:
     parts = dict(curves(table))
-    return [_speed_claim(parts), _holds("Every curve settles on the target", parts), latency_claim(table)]
+    return [_speed_claim(parts), *_holds(parts), latency_claim(table)]
 
 
 def _targets_table(runs: Runs, setup: Setup) -> pd.DataFrame:
@@ -136,7 +141,7 @@ def _targets_claims(table: pd.DataFrame) -> list[Claim]:
         {label: last_part(rows, 1 / 3)["uplink_power_w"].mean() for label, rows in parts.items()}
     )
     return [
-        _holds("The accuracy is held at each target", parts),
+        *_holds(parts),
         latency_claim(table),
         Claim(
             "In the steady state, the looser target takes less transmit power",
@@ -180,7 +185,7 @@ def _ris_claims(table: pd.DataFrame) -> list[Claim]:
     ]
     return [
         _speed_claim(firsts),
-        _holds("Every curve settles on the target", firsts),
+        *_holds(firsts),
         *raised,
         latency_claim(table),
     ]

@@ -42,9 +42,11 @@ def curves(table: pd.DataFrame) -> Iterable[tuple[str, pd.DataFrame]]:
 def plot(
     axes: Axes, table: pd.DataFrame, x: tuple[str, str, str], y: tuple[str, str, str], **style: object
 ) -> None:
-    """Draw a line for each label. `x` and `y` are a column, the axis's title, and its unit."""
+    """Draw a line for each label, broken where values are missing.
+
+    `x` and `y` are a column, the axis's title, and its unit.
+    """
     for label, rows in curves(table):
-        rows = rows.dropna(subset=y[0])
         axes.plot(rows[x[0]], rows[y[0]], label=label, **style)  # type: ignore[arg-type]
     axes.set(xlabel=x[1], ylabel=y[1])
     with_unit(axes.xaxis, x[2])

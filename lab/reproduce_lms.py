@@ -54,7 +54,12 @@ def _learning_table(runs: Runs, setup: Setup) -> pd.DataFrame:
 
 
 def _draw_learning(table: pd.DataFrame, panels: Sequence[Axes]) -> None:
-    plot(panels[0], table, ("round", "Round", ""), ("msd_db", "Mean-square deviation (dB)", ""))
+    plot(
+        panels[0],
+        table.dropna(subset="msd"),
+        ("round", "Round", ""),
+        ("msd_db", "Mean-square deviation (dB)", ""),
+    )
     plot_limits(panels[0], table, "target")
     panels[0].legend(title="Target")
 

@@ -24,12 +24,10 @@ def random_curvature(devices=9, weights=5, diagonal=False):
 
 
 def averages(problem, rounds, skip=0):
-    """Return the mean G in dB and the mean α of the plans, and the trace."""
+    """Return the error in dB at which the plans hold the model, their mean α, and the trace."""
     trace, policy = drive(problem, rounds), make_policy(problem)
-    error, rate = np.mean(
-        [policy.performance(plan.devices, plan.bits) for plan in trace.plans[skip:]], axis=0
-    )
-    return 10 * np.log10(error), rate, trace
+    errors, rates = np.transpose([policy.performance(plan.devices, plan.bits) for plan in trace.plans[skip:]])
+    return 10 * np.log10(np.average(errors, weights=1 - rates)), rates.mean(), trace
 
 
 @pytest.mark.parametrize("diagonal", [False, True])
