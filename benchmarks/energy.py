@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/energy"))
     parser.add_argument("--mnist", help="a folder of idx files; by default torchvision downloads them")
     parser.add_argument("--fashion", help="the same for Fashion-MNIST")
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=10, choices=range(1, 91), metavar="N")
     parser.add_argument("--tune", type=int, metavar="SEEDS", help="tune the rivals first, on this many seeds")
     parser.add_argument("--thorough", action="store_true", help="tune for longer")
     parser.add_argument("--device", help="the torch device that scores the models, such as cuda")
