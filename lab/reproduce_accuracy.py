@@ -56,7 +56,7 @@ _SMOOTHING = 12
 def cnn_setup(preset: str, settings: Settings, quick_rounds: int | None = None) -> Setup:
     """Return a CNN experiment. The only count of runs that the papers give for one is Figure 8's ten."""
     quick = {"evaluation.every_rounds": 4} | ({"run.rounds": quick_rounds} if quick_rounds else {})
-    return Setup(preset, runs=10, quick_runs=2, settings={**_PAPERS, **settings}, quick_settings=quick)
+    return Setup(preset, runs=10, quick_runs=1, settings={**_PAPERS, **settings}, quick_settings=quick)
 
 
 def _table(runs: Runs, setup: Setup, cases: Sequence[Case]) -> pd.DataFrame:
