@@ -59,11 +59,11 @@ def price(case: Case, settings: Settings) -> PricedPlan:
 def search(case: Case, policy: str, plans: list[PricedPlan], thorough: bool) -> Search:
     """Return the cheapest settings that are in time, or else the least late.
 
-    Only a `thorough` search tries other learning rates on every case, and on more than `paper` and `fixed`.
+    Other learning rates are tried for `paper`, for `fixed` on headline, and in a `thorough` search for all.
     """
     targets = load_scenario(case.preset, case.settings).targets
     rates = [{"optimizer.learning_rate": rate} for rate in _LEARNING_RATES]
-    rates = [{}, *rates] if thorough or (case.variants and policy in ("paper", "fixed")) else [{}]
+    rates = [{}, *rates] if thorough or policy == "paper" or (case.variants and policy == "fixed") else [{}]
     if plans:
         return (yield from _search_plans(case, plans, rates, targets, passes=3 if thorough else 1))
     if policy == "paper":
