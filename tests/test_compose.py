@@ -47,13 +47,14 @@ class Project:
             folder / "runs/compose",
             free_address(),
         )
+        self.name = f"joulefl-test-{uuid.uuid4().hex[:8]}"
         self.owner = os.getuid() or 1234
         call("chown", "-R", self.owner, folder)
         # The name of a stopped container must not be looked up anywhere else.
         local_names = {name: {"dns": ["127.0.0.1"]} for name in SERVICES if name != "provision"}
         (folder / "docker-compose.override.yml").write_text(yaml.dump({"services": local_names}))
         self._environment = {key: value for key, value in os.environ.items() if key != "CLIENTS"} | {
-            "COMPOSE_PROJECT_NAME": f"joulefl-test-{uuid.uuid4().hex[:8]}",
+            "COMPOSE_PROJECT_NAME": self.name,
             "DOCKER_BUILDKIT": "0",
             "PYTHON_IMAGE": PYTHON,
             "TORCH_INDEX": "",
@@ -112,7 +113,10 @@ def project(tmp_path):
     try:
         print(project.compose("logs", "--tail", "40"))
     finally:
-        project.compose("down", "--volumes", "--rmi", "local", "--timeout", "1")
+        project.compose("down", "--volumes", "--timeout", "1")
+        # `down --rmi` removes images in parallel, and fails when services share one.
+        built = [f"{project.name}-{service}" for service in SERVICES if "build" in SERVICES[service]]
+        subprocess.run(["docker", "rmi", *built], capture_output=True)
 
 
 @pytest.mark.slow
