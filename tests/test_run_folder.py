@@ -59,9 +59,7 @@ def test_a_killed_process_resumes_to_the_same_result(tmp_path, stop):
     run(settings, out=tmp_path / "whole")
     command = [sys.executable, "-m", "joulefl", "run", *set_options(settings)]
     paced = [*command, "--set=run.slowdown=0.1"]
-    with subprocess.Popen(
-        paced, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=_default_sigint
-    ) as process:
+    with subprocess.Popen(paced, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
         while not any(log.stat().st_size > 200_000 for log in tmp_path.glob("runs/*/rounds.jsonl")):
             assert process.poll() is None
             time.sleep(0.02)
@@ -71,11 +69,6 @@ def test_a_killed_process_resumes_to_the_same_result(tmp_path, stop):
     assert not (folder / "summary.json").exists()
     subprocess.run([*command, "--resume"], cwd=tmp_path, check=True)
     assert results(folder) == results(tmp_path / "whole")
-
-
-def _default_sigint():
-    """A background job inherits an ignored SIGINT."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def test_the_stored_scenario_repeats_the_run_and_more_rounds_extend_it(tmp_path):
