@@ -34,10 +34,11 @@ def _cells(outcome: Outcome, joule_j: float) -> dict[str, str]:
 
 
 def plot_headline(groups: dict[str, Summaries], path: Path) -> None:
+    """Draw each seed and each mean. fedavg takes minutes, and is left out."""
     with styled():
         figure = Figure(figsize=(6.8, 3.6), layout="constrained")
         axes = figure.subplots()
-        for label, colour in zip(("joule", "paper", "fixed", "oort", "fedavg"), COLOURS, strict=False):
+        for label, colour in zip(("joule", "paper", "fixed", "oort"), COLOURS, strict=False):
             outcome = summarise(groups[label])
             axes.scatter(
                 *zip(*map(spent, groups[label]), strict=True), s=14, color=colour, alpha=0.45, linewidths=0
@@ -47,7 +48,7 @@ def plot_headline(groups: dict[str, Summaries], path: Path) -> None:
                 *mean, s=70, color=colour, edgecolors="white", zorder=3, label=f"{label}: {mean[1]:.3g} J"
             )
         axes.axvline(3.0, label="time allowed", **LIMIT)
-        axes.set(yscale="log", xlabel="Time to 90% on MNIST", ylabel="Modelled energy to 90%", xlim=(0, None))
+        axes.set(yscale="log", xlabel="Time to 90% on MNIST", ylabel="Modelled energy to 90%")
         with_unit(axes.xaxis, "s")
         with_unit(axes.yaxis, "J")
         figure.legend(loc="outside right center", title=f"Means of {len(groups['joule'])} seeds")
