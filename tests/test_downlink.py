@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from runs import LMS, run
+from small_runs import LMS, run
 
 from joulefl.client.replica import Replica
 from joulefl.core.loader import load_scenario

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import ConfigRecord, Message, RecordDict
-from runs import CNN, LMS, run
+from small_runs import CNN, LMS, run
 
 from joulefl.allocator import POLICIES
 from joulefl.client.app import make_client_app

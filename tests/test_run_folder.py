@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from runs import CNN, LMS, run, set_options
+from small_runs import CNN, LMS, run, set_options
 
 import joulefl
 from joulefl.core.loader import load_scenario
