@@ -15,7 +15,6 @@ from joulefl.server.folder import RunFolder
 from joulefl.server.hooks import Hook, Line, Summary
 from joulefl.server.strategy import JouleStrategy
 from joulefl.server.totals import summarize
-from joulefl.tasks.base import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +34,9 @@ class Job:
         out: Path | None,
         resume: bool = False,
         emulator: Emulator | None = None,
-        trainer: Trainer | None = None,
     ) -> None:
         self._folder = RunFolder(out, scenario, resume) if out else None
-        self.strategy = JouleStrategy(scenario, emulator, trainer)
+        self.strategy = JouleStrategy(scenario, emulator)
 
     def __enter__(self) -> Self:
         if self._folder and (states := self._folder.open()):
