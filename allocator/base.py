@@ -10,7 +10,7 @@ import numpy as np
 from joulefl.core import cost
 from joulefl.core.codecs.base import Codec
 from joulefl.core.cost import Fleet
-from joulefl.core.records import Curvature, Decision, Feedback, Floats, Ints, Observation, State
+from joulefl.core.records import Curvature, Decision, Feedback, Floats, Ints, Observation, State, Work
 from joulefl.core.scenario import Scenario
 
 
@@ -81,6 +81,21 @@ class Problem:
         online = np.flatnonzero(observation.online)
         bandwidth_hz = bandwidth_hz or self.scenario.channel.bandwidth_hz / max(len(online), 1)
         return online[self.max_rate_bps(observation, online, bandwidth_hz) > self.fleet.rate_min_bps[online]]
+
+    def work(
+        self, observation: Observation, plan: Decision, gradients: int, payload_bits: Floats | None = None
+    ) -> Work:
+        """Return a plan's work if the server folds in `gradients`. Uploads are as planned unless given."""
+        return Work(
+            decision=plan,
+            gain=observation.gain[plan.devices],
+            cycles=self.cycles(plan.devices, plan.batch),
+            payload_bits=self.payload_bits(plan.bits) if payload_bits is None else payload_bits,
+            downlink_s=observation.delay_s[plan.devices],
+            server_cycles=self.server_cycles_per_gradient * gradients,
+            ris_elements_on=0,
+            latency_limit_s=observation.targets.latency_s,
+        )
 
     def nobody(self) -> Decision:
         """Return the plan of an empty round."""

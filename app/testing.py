@@ -20,19 +20,17 @@ from joulefl.allocator.base import Problem
 from joulefl.allocator.plugin import fault_in
 from joulefl.channel_emulator.local import LocalEmulator
 from joulefl.channel_emulator.plugin import PluginModel
-from joulefl.core import cost
 from joulefl.core.codecs import Codec, make_codec
 from joulefl.core.errors import InputError, PayloadError
 from joulefl.core.loader import load_scenario
-from joulefl.core.records import Decision, Feedback, Observation, Score, State, Vector, Work
+from joulefl.core.records import Decision, Feedback, Observation, Score, State, Vector
 from joulefl.core.scenario import Scenario
 from joulefl.core.state import read_states, states_to_bytes
+from joulefl.lab.rehearsal import cnn_problem
 
 __all__ = ["check_channel", "check_codec", "check_policy"]
 
 Overrides = Mapping[str, Any] | None
-
-_CNN_WEIGHTS, _CNN_BUFFERS, _CNN_CYCLES = 108_842, 168, 1e7
 
 
 def check_policy(
@@ -44,7 +42,7 @@ def check_policy(
     feasible and the arguments untouched, and a new policy that is given the saved state must do the same.
     """
     settings = load_scenario(scenario, {**(overrides or {}), "policy.name": name})
-    problem, emulator = _cnn_problem(settings), LocalEmulator()
+    problem, emulator = cnn_problem(settings), LocalEmulator()
     policy, time_s, samples = make_policy(problem), 0.0, 0
     state = policy.start()
     _require_equal(state, make_policy(problem).start(), "start should give the same state every time")
@@ -115,13 +113,6 @@ def check_channel(
         )
 
 
-def _cnn_problem(scenario: Scenario) -> Problem:
-    count = scenario.devices.count
-    codec = make_codec(scenario.codec, (_CNN_WEIGHTS,))
-    fleet = cost.make_fleet(scenario.devices)
-    return Problem(scenario, fleet, codec, _CNN_BUFFERS, np.full(count, _CNN_CYCLES), np.full(count, 1000))
-
-
 def _observation(scenario: Scenario, emulator: LocalEmulator, number: int, time_s: float) -> Observation:
     channel, count = emulator.channel(scenario, number, time_s), scenario.devices.count
     online = {3: np.zeros(count, bool), 5: np.arange(count) == count - 1}.get(number % 10, channel.online)
@@ -132,18 +123,8 @@ def _observation(scenario: Scenario, emulator: LocalEmulator, number: int, time_
 def _feedback(
     problem: Problem, emulator: LocalEmulator, seen: Observation, plan: Decision, samples: int
 ) -> Feedback:
-    chosen = plan.devices
-    delivered = (chosen + seen.round) % 7 > 0
-    work = Work(
-        decision=plan,
-        gain=seen.gain[chosen],
-        cycles=problem.cycles(chosen, plan.batch),
-        payload_bits=problem.payload_bits(plan.bits),
-        downlink_s=seen.delay_s[chosen],
-        server_cycles=problem.server_cycles_per_gradient * int(delivered.sum()),
-        ris_elements_on=0,
-        latency_limit_s=seen.targets.latency_s,
-    )
+    delivered = (plan.devices + seen.round) % 7 > 0
+    work = problem.work(seen, plan, int(delivered.sum()))
     bill, error = emulator.charge(problem.scenario, work), 0.9 / np.sqrt(1 + samples / 10)
     estimate = Score(1 - error, 256) if seen.round % 4 == 0 else None
     return Feedback(

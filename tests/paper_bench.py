@@ -10,7 +10,7 @@ from joulefl.channel_emulator.local import LocalEmulator
 from joulefl.core import cost
 from joulefl.core.codecs import make_codec
 from joulefl.core.loader import load_scenario
-from joulefl.core.records import Feedback, Observation, Score, Work
+from joulefl.core.records import Feedback, Observation, Score
 from joulefl.tasks.lms import LmsTrainer
 
 CNN_WEIGHTS = 108_842
@@ -75,20 +75,8 @@ def drive(problem, rounds, accuracy_of=None, until=None, alter=lambda observatio
         observation = alter(observe(problem, number, time_s, emulator))
         plan = policy.decide(observation, state)
         chosen = plan.devices
-        work = Work(
-            plan,
-            observation.gain[chosen],
-            problem.cycles(chosen, plan.batch),
-            problem.payload_bits(plan.bits),
-            observation.delay_s[chosen],
-            problem.server_cycles_per_gradient * len(chosen),
-            0,
-            observation.targets.latency_s,
-        )
-        bill = emulator.charge(scenario, work)
-        samples += (
-            plan.batch.sum() * 29 / (20 + plan.batch.sum())
-        )  # A large round teaches less for each sample.
+        bill = emulator.charge(scenario, problem.work(observation, plan, len(chosen)))
+        samples += plan.batch.sum() * 29 / (20 + plan.batch.sum())  # A large round teaches less a sample.
         time_s += bill.latency_s
         accuracy, evaluated = accuracy_of(samples, number), every and number % every == 0
         estimate = Score(noise.binomial(256, accuracy) / 256, 256) if evaluated else None
