@@ -84,8 +84,8 @@ class Job:
         strategy = self.strategy
         if not strategy.trainer.server_has_data:
             _wait_for_devices(strategy, grid, 1)
-        final = strategy.test(grid, strategy.totals.rounds, final=True)
-        if strategy.meets_target(final):
+        final = strategy.referee.test(grid, strategy.totals.rounds, strategy.targets, final=True)
+        if strategy.referee.meets(final, strategy.targets):
             strategy.totals.mark_reached()
         name, value = strategy.trainer.metric_name, final.value if final else None
         return summarize(strategy.totals, strategy.problem, strategy.targets, name, value)

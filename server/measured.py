@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from joulefl.allocator.base import Policy, Problem
-from joulefl.core import cost
+from joulefl.channel_emulator import ledger
 from joulefl.core.errors import InputError
 from joulefl.core.messages import Hello, TrainReply
 from joulefl.core.records import Bill, Bools, Decision, Floats, Observation, State, Work
 from joulefl.server.device_fit import DeviceFit, Exchange
-from joulefl.server.hardware import with_device
 from joulefl.server.probing import Allowance, is_due, probe
+from joulefl.server.problem import with_device
 from joulefl.server.roster import Roster
 from joulefl.server.time_fit import TimeFit
 
@@ -160,7 +160,9 @@ class MeasuredMedium:
             downlink_s=np.maximum(transit_s - work.payload_bits / rate_bps, 0),
             server_cycles=server_s * server.freq_max_hz,
         )
-        return work, self._bill(work, latency_s)
+        fleet = self.problem.fleet
+        full_power_w = fleet.tx_power_max_w[plan.devices]  # A real radio does not turn itself down.
+        return work, ledger.itemize(self.problem.scenario, fleet, work, latency_s, full_power_w)
 
     def allows_test(self) -> bool:
         """Return whether to test on the devices now. On a slow link, that takes as long as many rounds."""
@@ -184,17 +186,3 @@ class MeasuredMedium:
 
     def _new_fit(self, device: int) -> DeviceFit:
         return DeviceFit(self._given.encode_cycles[device], self.problem.cycles_per_sample[device])
-
-    def _bill(self, work: Work, latency_s: float) -> Bill:
-        """As the ledger's, but a real radio sends at its full power."""
-        plan, fleet, server = work.decision, self.problem.fleet, self.problem.scenario.server
-        power_w, receiving_w = fleet.tx_power_max_w[plan.devices], fleet.rx_power_w[plan.devices]
-        return Bill(
-            latency_s=latency_s,
-            tx_power_w=power_w,
-            compute_energy_j=cost.cpu_energy_j(fleet.kappa[plan.devices], work.cycles, plan.freq_hz),
-            radio_energy_j=power_w * work.payload_bits / plan.rate_bps + receiving_w * work.downlink_s,
-            server_energy_j=cost.cpu_energy_j(server.kappa, work.server_cycles, plan.server_freq_hz),
-            idle_energy_j=self.problem.idle_power_w * latency_s,
-            ris_energy_j=0.0,
-        )

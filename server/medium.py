@@ -11,7 +11,7 @@ from joulefl.allocator.base import Policy, Problem
 from joulefl.core import cost
 from joulefl.core.messages import Hello, TrainReply
 from joulefl.core.records import Bill, Bools, Decision, Emulator, Floats, Observation, State, Work
-from joulefl.server.hardware import with_device
+from joulefl.server.problem import with_device
 from joulefl.server.roster import Roster
 
 

@@ -1,13 +1,11 @@
 """Probe links between rounds. A round gives one time for three unknowns, and none for a device left out."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from joulefl.allocator.base import Problem
-from joulefl.core.errors import PayloadError
 from joulefl.core.probes import MAX_PROBE_BYTES, PROBE, ProbeReply, ProbeRequest
 from joulefl.server.device_fit import PROBES, DeviceFit, Exchange
 from joulefl.server.roster import Roster
@@ -59,15 +57,12 @@ def probe(
         }
         messages = [roster.message(device, request, f"query.{PROBE}") for device, request in asked.items()]
         replies = grid.send_and_receive(messages, timeout=problem.scenario.run.reply_timeout_s)
-        for device, message in roster.senders(reply for reply in replies if not reply.has_error()):
-            with suppress(PayloadError):
-                request, reply = asked[device], ProbeReply.read(message.content)
-                bits = 8 * len(request.padding), 8 * request.reply_bytes
-                samples = request.batch * problem.scenario.task.local_steps
-                if (round_trip_s := grid.round_trip_s(roster.nodes[device])) is not None:
-                    exchanges[device].append(
-                        Exchange.of(round_trip_s, reply.readings, bits, samples, request.freq_hz)
-                    )
+        for device, reply in roster.answers(replies, ProbeReply):
+            request = asked[device]
+            bits = 8 * len(request.padding), 8 * request.reply_bytes
+            samples = request.batch * problem.scenario.task.local_steps
+            if (took_s := grid.round_trip_s(roster.nodes[device])) is not None:
+                exchanges[device].append(Exchange.of(took_s, reply.readings, bits, samples, request.freq_hz))
     for device, fit in fits.items():
         overrule = fit.is_new or fit.slowdown is not None or is_idle(fit, round_number)
         fit.after_probes(round_number, exchanges[device], overrule)

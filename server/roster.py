@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import TypeVar
 
 import numpy as np
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
@@ -13,6 +15,8 @@ from joulefl.core.records import Bools, Layout
 from joulefl.core.scenario import Scenario
 
 log = logging.getLogger(__name__)
+
+Reply = TypeVar("Reply", bound=Fields)
 
 
 def _message(node: int, fields: Fields, kind: str) -> Message:
@@ -97,3 +101,9 @@ class Roster:
         for reply in replies:
             if (device := self._devices.get(reply.metadata.src_node_id)) is not None:
                 yield device, reply
+
+    def answers(self, replies: Iterable[Message], kind: type[Reply]) -> Iterator[tuple[int, Reply]]:
+        """Yield each well-formed reply of one kind, with its device. Errors and the rest are passed over."""
+        for device, message in self.senders(reply for reply in replies if not reply.has_error()):
+            with suppress(PayloadError):
+                yield device, kind.read(message.content)

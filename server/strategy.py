@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -15,21 +14,20 @@ from flwr.serverapp.strategy import Result, Strategy
 from joulefl.allocator import policy_maker
 from joulefl.allocator.base import Problem
 from joulefl.channel_emulator.local import LocalEmulator
-from joulefl.core import cost
-from joulefl.core.codecs import make_codec
-from joulefl.core.errors import PayloadError
-from joulefl.core.messages import TestReply, TestRequest, TrainRequest, to_bytes
-from joulefl.core.records import Decision, Emulator, Feedback, Floats, Observation, Score, State, Work
+from joulefl.core.messages import TrainReply, TrainRequest
+from joulefl.core.records import Decision, Emulator, Feedback, Floats, Observation, State
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.run import Targets
 from joulefl.server.aggregation import Harvest, aggregate, read_replies
 from joulefl.server.downlink import Downlink
-from joulefl.server.evaluation import Evaluation, pooled
+from joulefl.server.evaluation import Evaluation
 from joulefl.server.flower_compat import claim_identity
 from joulefl.server.hooks import Line
 from joulefl.server.lines import cost_fields
 from joulefl.server.medium import EmulatedMedium
 from joulefl.server.model import GlobalModel
+from joulefl.server.problem import make_problem
+from joulefl.server.referee import Referee
 from joulefl.server.roster import Roster
 from joulefl.server.totals import Totals
 from joulefl.tasks import make_trainer
@@ -49,23 +47,6 @@ class _Round:
     decision: Decision
     downlink_bits: Floats
     harvest: Harvest | None = None
-
-
-def make_problem(scenario: Scenario, trainer: Trainer) -> Problem:
-    """Return what policies are told of a run."""
-    count = scenario.devices.count
-    return Problem(
-        scenario=scenario,
-        fleet=cost.make_fleet(scenario.devices),
-        codec=make_codec(scenario.codec, trainer.layout.sizes),
-        buffers=trainer.layout.buffers,
-        cycles_per_sample=cost.per_device(
-            scenario.devices.cycles_per_sample or [trainer.cycles_per_sample], count
-        ),
-        samples=np.array([trainer.samples(i) if trainer.server_has_data else 1 for i in range(count)]),
-        curvature=trainer.curvature,
-        ceiling=trainer.ceiling,
-    )
 
 
 class JouleStrategy(Strategy):
@@ -88,11 +69,11 @@ class JouleStrategy(Strategy):
         self.model = GlobalModel(scenario, self.trainer.layout, self.trainer.initial_values())
         self._downlink = Downlink(scenario, self.trainer.layout, self.model.weights, self.model.buffers)
         self._evaluation = Evaluation(scenario, self.trainer)
+        self.referee = Referee(scenario, self.trainer, self.model, self.roster, self._evaluation)
         self._make_policy = policy_maker(scenario.policy.name)
         self._policy = self._make_policy(self.problem)
         self._state = self._policy.start()
         self._round: _Round
-        self._full_test: tuple[int, Score] | None = None
 
     @property
     def problem(self) -> Problem:
@@ -100,13 +81,8 @@ class JouleStrategy(Strategy):
 
     def summary(self) -> None:
         """Log the settings that matter most."""
-        scenario = self.scenario
-        log.info(
-            "Policy %s, codec %s, %d devices",
-            scenario.policy.name,
-            scenario.codec.name,
-            scenario.devices.count,
-        )
+        policy, codec, count = self.scenario.policy.name, self.scenario.codec.name, len(self.problem.fleet)
+        log.info("Policy %s, codec %s, %d devices", policy, codec, count)
 
     def admit(self, grid: Grid, timeout_s: float) -> int:
         """Greet the nodes that are new, and return how many devices are connected."""
@@ -120,11 +96,9 @@ class JouleStrategy(Strategy):
         requests = self.configure_train(number, None, None, grid)
         replies = list(grid.send_and_receive(requests, timeout=timeout_s)) if requests else []
         if self.scenario.codec.downlink_bits < 32:
-            fresh, _ = read_replies(self.roster.senders(r for r in replies if not r.has_error()), number)
-            stale = [
-                d for d in self._round.decision.devices.tolist() if d in fresh and fresh[d].status == "stale"
-            ]
-            if stale:
+            fresh = {d: r for d, r in self.roster.answers(replies, TrainReply) if r.round == number}
+            chosen = self._round.decision.devices.tolist()
+            if stale := [d for d in chosen if d in fresh and fresh[d].status == "stale"]:
                 replies += grid.send_and_receive(self._requests(stale, whole=True), timeout=timeout_s)
         self.aggregate_train(number, replies)
         return self._close_round(grid)
@@ -140,10 +114,8 @@ class JouleStrategy(Strategy):
         self.medium.prepare(grid, self.roster)
         if self._policy.problem is not self.problem:
             self._policy = self._make_policy(self.problem)
-        online, zeros = (
-            self.roster.connected() & (self.problem.samples > 0),
-            np.zeros(len(self.problem.fleet)),
-        )
+        online = self.roster.connected() & (self.problem.samples > 0)
+        zeros = np.zeros(len(online))
         blank = Observation(server_round, self.totals.time_s, self.targets, online, zeros, zeros)
         downlink_bits = self._downlink.bits()
         observation = self.medium.observe(blank, downlink_bits, self._policy, self._state)
@@ -185,16 +157,7 @@ class JouleStrategy(Strategy):
         problem, observation, plan = self.problem, self._round.observation, self._round.decision
         harvest, chosen, number = self._round.harvest, plan.devices, observation.round
         assert harvest is not None
-        work = Work(
-            decision=plan,
-            gain=observation.gain[chosen],
-            cycles=problem.cycles(chosen, plan.batch),
-            payload_bits=harvest.payload_bits,
-            downlink_s=observation.delay_s[chosen],
-            server_cycles=problem.server_cycles_per_gradient * int(harvest.delivered.sum()),
-            ris_elements_on=0,
-            latency_limit_s=self.targets.latency_s,
-        )
+        work = problem.work(observation, plan, int(harvest.delivered.sum()), harvest.payload_bits)
         work, bill = self.medium.settle(work, harvest.replies, self.roster.nodes, grid)
         for device, failure in harvest.failures.items():
             if failure == "error":  # It may have restarted and lost the scenario.
@@ -211,7 +174,7 @@ class JouleStrategy(Strategy):
         self._state = self._policy.update(observation, plan, feedback, self._state)
 
         due = self._evaluation.due(number) and (self.trainer.server_has_data or self.medium.allows_test())
-        test = self.test(grid, number, final=False) if due else None
+        test = self.referee.test(grid, number, self.targets, final=False) if due else None
         line = {
             "round": number,
             "time_s": self.totals.time_s + self.medium.elapsed_s(bill),
@@ -226,47 +189,18 @@ class JouleStrategy(Strategy):
             **cost_fields(problem, work, bill, harvest, self._round.downlink_bits),
         }
         clock_share = float(np.sum(plan.freq_hz / problem.fleet.freq_max_hz[chosen]))
-        self.totals.add(line, self.meets_target(test), clock_share)
+        self.totals.add(line, self.referee.meets(test, self.targets), clock_share)
         return line
-
-    def meets_target(self, test: Score | None) -> bool:
-        return test is not None and self._evaluation.meets(test, self.targets)
-
-    def test(self, grid: Grid, round_number: int, final: bool) -> Score | None:
-        """Return the test metric, or None if it is not finite. The `final` one uses all the test samples."""
-        if final and self._full_test and self._full_test[0] == round_number:
-            return self._full_test[1]
-        if self.trainer.server_has_data:
-            target = None if final else self._evaluation.target(self.targets)
-            score = pooled([self.trainer.test(self.model.scored_values(), round_number, target)])
-        else:
-            requests = self.configure_evaluate(round_number, None, None, grid)
-            replies = grid.send_and_receive(requests, timeout=self.scenario.run.reply_timeout_s)
-            record = self.aggregate_evaluate(round_number, replies)
-            score = Score(float(record["metric"]), int(record["samples"])) if record else None  # type: ignore[arg-type]
-        if score and self.meets_target(score):  # A test stops early only on a miss.
-            self._full_test = round_number, score
-        return score
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord | None, config: ConfigRecord | None, grid: Grid
     ) -> list[Message]:
         """Ask every connected device to score the model on its held-out samples."""
-        samples = -(-self.scenario.evaluation.test_samples // len(self.problem.fleet))
-        request = TestRequest(
-            round=server_round, samples=samples, values=to_bytes(self.model.scored_values())
-        )
-        return [self.roster.message(device, request, MessageType.EVALUATE) for device in self.roster.nodes]
+        return self.referee.requests(server_round)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         """Pool the devices' scores by their samples."""
-        scores = {}
-        for device, message in self.roster.senders(r for r in replies if not r.has_error()):
-            with suppress(PayloadError):
-                reply = TestReply.read(message.content)
-                if reply.round == server_round:
-                    scores[device] = Score(reply.metric, reply.samples)
-        score = pooled(scores[device] for device in sorted(scores))
+        score = self.referee.pool(server_round, replies)
         return MetricRecord({"metric": score.value, "samples": score.samples}) if score else None
 
     def start(  # type: ignore[override]

@@ -17,7 +17,7 @@ from joulefl.client.instruments import Instruments
 from joulefl.client.meters import PowerMeter
 from joulefl.core.errors import InputError
 from joulefl.core.loader import load_scenario
-from joulefl.server.strategy import make_problem
+from joulefl.server.problem import make_problem
 
 TRUTH = {"cycles_per_sample": 2e7, "cycles_per_step": 9e6, "encode_cycles_per_weight": 4e4}
 

@@ -5,7 +5,7 @@ import pytest
 from fake_network import WEIGHTS, Shelf, Truth
 
 from joulefl.core.messages import Hello
-from joulefl.server.hardware import with_device
+from joulefl.server.problem import with_device
 from joulefl.server.time_fit import TimeFit
 
 LIMIT_S = 0.4

@@ -12,7 +12,7 @@ from joulefl.core import cost
 from joulefl.core.loader import load_scenario
 from joulefl.core.progress import step_worth
 from joulefl.core.records import Observation
-from joulefl.server.strategy import make_problem
+from joulefl.server.problem import make_problem
 
 
 def plan(pace, delay_s=(0.02, 0.05, 0.2), owed_s=0.0, owed_samples=None, **devices):

@@ -1,19 +1,41 @@
-"""Take what a device says of itself on joining into the facts that policies plan with."""
+"""The facts that policies plan with: from the scenario and the task, then from each device that joins."""
 
 import logging
 from dataclasses import replace
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
 
 from joulefl.allocator.base import Problem
+from joulefl.core import cost
+from joulefl.core.codecs import make_codec
 from joulefl.core.messages import Hello
+from joulefl.core.scenario import Scenario
 from joulefl.core.settings.base import Cycles, Frequency
+from joulefl.tasks.base import Trainer
 
 log = logging.getLogger(__name__)
 
 _CYCLES: TypeAdapter[float] = TypeAdapter(Cycles)
 _STEPS: TypeAdapter[set[float]] = TypeAdapter(Annotated[set[Frequency], Field(max_length=256)])
+
+
+def make_problem(scenario: Scenario, trainer: Trainer) -> Problem:
+    """Return what policies are told of a run."""
+    count = scenario.devices.count
+    return Problem(
+        scenario=scenario,
+        fleet=cost.make_fleet(scenario.devices),
+        codec=make_codec(scenario.codec, trainer.layout.sizes),
+        buffers=trainer.layout.buffers,
+        cycles_per_sample=cost.per_device(
+            scenario.devices.cycles_per_sample or [trainer.cycles_per_sample], count
+        ),
+        samples=np.array([trainer.samples(i) if trainer.server_has_data else 1 for i in range(count)]),
+        curvature=trainer.curvature,
+        ceiling=trainer.ceiling,
+    )
 
 
 def with_device(problem: Problem, device: int, hello: Hello) -> Problem:
