@@ -10,14 +10,14 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullForma
 
 #: Okabe and Ito's palette, which colour-blind readers can tell apart, then two of Paul Tol's colours.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255")
-INK = "#30363d"
+INK, GREY = "#30363d", "#9aa3ad"
 
 #: How a target or a limit is drawn.
 LIMIT: dict[str, Any] = {"color": INK, "linestyle": "--", "linewidth": 1.0}
 
 _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
-    "axes.edgecolor": "#9aa3ad",
+    "axes.edgecolor": GREY,
     "axes.formatter.useoffset": False,
     "axes.grid": True,
     "axes.labelcolor": INK,
@@ -37,9 +37,9 @@ _STYLE: dict[Any, Any] = {
     "text.color": INK,
     "text.parse_math": False,  # Labels hold users' text.
     "text.usetex": False,
-    "xtick.color": "#9aa3ad",
+    "xtick.color": GREY,
     "xtick.labelcolor": INK,
-    "ytick.color": "#9aa3ad",
+    "ytick.color": GREY,
     "ytick.labelcolor": INK,
 }
 

@@ -30,7 +30,7 @@ def write_report(folder: str | Path) -> Path:
 
 def _write_run_report(folder: Path) -> Path:
     scenario, summary = read_scenario(folder), read_summary(folder)
-    digest = Digest(folder / ROUNDS, scenario.devices.all_names)
+    digest = Digest(folder / ROUNDS, scenario.devices)
     metric = Metric.of(scenario)
     with styled():
         charts = list(run_charts(digest, metric, scenario.targets.within_s))

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
-from joulefl.lab.plot_style import COLOURS, INK, LIMIT, with_unit
+from joulefl.lab.plot_style import COLOURS, GREY, INK, LIMIT, with_unit
 from joulefl.lab.report_digest import COMPONENTS, Digest, Score
 from joulefl.lab.report_metric import Metric
 from joulefl.lab.report_page import Chart, chart, new_axes
@@ -44,6 +44,11 @@ def _edges(digest: Digest) -> list[float]:
     return [0.5, *(span.last.round + 0.5 for span in digest.spans)]
 
 
+def _corners(digest: Digest) -> NDArray[np.float64]:
+    """Return each span's start and end in turn, for values that are drawn as steps."""
+    return np.repeat(_edges(digest), 2)[1:-1]
+
+
 def _round_axes(digest: Digest, y_label: str, *, wide: bool = False, height_in: float = 3.1) -> Axes:
     axes = new_axes("Round", y_label, wide=wide, height_in=height_in)
     axes.set_xlim(0.5, _edges(digest)[-1])
@@ -54,7 +59,7 @@ def _round_axes(digest: Digest, y_label: str, *, wide: bool = False, height_in: 
 
 def _steps(axes: Axes, digest: Digest, values: ArrayLike, **style: object) -> None:
     """Draw one value for each span, as wide as the span."""
-    axes.plot(np.repeat(_edges(digest), 2)[1:-1], np.repeat(values, 2), **style)  # type: ignore[arg-type]
+    axes.plot(_corners(digest), np.repeat(values, 2), **style)  # type: ignore[arg-type]
 
 
 def _curve(axes: Axes, x: Sequence[float], scores: Sequence[Score], metric: Metric) -> None:
@@ -98,7 +103,7 @@ def _latency(digest: Digest) -> Chart:
         _steps(axes, digest, _ratio(sums_s, worked), label="Each round", **style)
     else:
         low_s, high_s = np.repeat([(s.latency_min_s, s.latency_max_s) for s in spans], 2, axis=0).T
-        rounds = np.repeat(_edges(digest), 2)[1:-1]
+        rounds = _corners(digest)
         axes.fill_between(rounds, low_s, high_s, color=COLOURS[5], alpha=0.45, linewidth=0, label="Range")
     axes.plot(_edges(digest)[1:], _ratio(sums_s.cumsum(), worked.cumsum()), label="Mean so far")
     _steps(axes, digest, [span.last.latency_limit_s for span in spans], label="Limit on the mean", **LIMIT)
@@ -116,7 +121,7 @@ def _power(digest: Digest) -> Chart:
     powers_w = np.nan_to_num(_ratio(energies_j, [span.duration_s for span in digest.spans]))
     if used := [index for index, row in enumerate(powers_w) if row.any()]:
         axes.stackplot(
-            np.repeat(_edges(digest), 2)[1:-1],
+            _corners(digest),
             np.repeat(powers_w[used], 2, axis=1),
             labels=[COMPONENTS[index] for index in used],
             colors=[COLOURS[index] for index in used],
@@ -131,7 +136,7 @@ def _taking_part(digest: Digest) -> Chart:
     axes = _round_axes(digest, "Devices")
     counts = [(s.online, s.usage.uploads, s.usage.failures) for s in digest.spans]
     online, chosen, failed = _ratio(np.transpose(counts), [span.rounds for span in digest.spans])
-    _steps(axes, digest, online, label="Online", color="#9aa3ad")
+    _steps(axes, digest, online, label="Online", color=GREY)
     _steps(axes, digest, chosen, label="Chosen", color=COLOURS[0], linewidth=1.2)
     if failed.any():
         _steps(axes, digest, failed, label="Failed", color=COLOURS[1], linewidth=1.2)
@@ -161,7 +166,7 @@ def _measured(digest: Digest) -> Chart:
     axes.plot(_edges(digest), sums_j, label=["Measured", "Modelled"])
     axes.set_ylim(bottom=0)
     with_unit(axes.yaxis, "J")
-    caption = "The devices' work, in the rounds in which they read a meter."
+    caption = "The devices' work and idling, for as long as their meters ran."
     return chart(axes, "Measured beside modelled energy", caption)
 
 

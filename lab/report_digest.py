@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -10,7 +10,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from joulefl.core.cost import make_fleet
 from joulefl.core.errors import InputError
+from joulefl.core.settings.devices import Devices
 
 #: The most points on a curve. A longer run puts several rounds in each.
 MAX_SPANS = 500
@@ -21,6 +23,7 @@ COMPONENTS = ("Device processors", "Radios", "Server", "Idle", "RIS")
 
 class _Measured(msgspec.Struct, gc=False):
     energy_j: float | None = None
+    metered_s: float = 0.0
 
 
 class _Device(msgspec.Struct, gc=False):
@@ -76,7 +79,7 @@ class Usage:
     metered_uploads: int = 0
     measured_j: float = 0.0
     modelled_j: float = 0.0
-    """What the model charged for the uploads that were also metered."""
+    """The model's charge for what was metered: those uploads, and idling while the meter ran."""
 
     def add(self, other: "Usage") -> None:
         for name in self.__slots__:
@@ -120,9 +123,11 @@ class Span:
 
 
 class Digest:
-    """A run's curves and totals. `names` are the scenario's devices."""
+    """A run's curves and totals. `devices` are the scenario's."""
 
-    def __init__(self, log: Path, names: Sequence[str]) -> None:
+    def __init__(self, log: Path, devices: Devices) -> None:
+        names = devices.all_names
+        self._idle_power_w = dict(zip(names, make_fleet(devices).idle_power_w.tolist(), strict=True))
         self.spans: list[Span] = []
         self.devices = {name: Usage() for name in names}
         self.failures: Counter[str] = Counter()
@@ -202,7 +207,8 @@ class Digest:
                 if device.measured and device.measured.energy_j is not None:
                     usage.metered_uploads += 1
                     usage.measured_j += device.measured.energy_j
-                    usage.modelled_j += device.energy_j
+                    idle_j = self._idle_power_w.get(device.name, 0.0) * device.measured.metered_s
+                    usage.modelled_j += device.energy_j + idle_j
             line.devices = []  # A span keeps its last line, but has no more use for these.
         return span, usages
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
 from joulefl.lab.outcome import Mean, spent
-from joulefl.lab.plot_style import COLOURS, INK, LIMIT, styled, with_unit
+from joulefl.lab.plot_style import COLOURS, GREY, INK, LIMIT, styled, with_unit
 from joulefl.lab.report_digest import Digest
 from joulefl.lab.report_metric import Metric
 from joulefl.lab.report_page import Chart, chart, new_axes, write_page
@@ -79,7 +79,7 @@ def _frontier(results: Results) -> Chart:
     axes = new_axes("Time to the target", "Energy to the target", wide=True, height_in=4.4)
     rows, front, few = results.rows, frontier(results.rows), len(results.rows) <= _FEW
     if len(front) > 1:
-        axes.plot(*zip(*map(_place, front), strict=True), color="#9aa3ad", label="Frontier", zorder=1)
+        axes.plot(*zip(*map(_place, front), strict=True), color=GREY, label="Frontier", zorder=1)
     points = [_place(row) for row in rows if row.summaries]
     for index, row in enumerate(rows):
         if not row.summaries:
@@ -148,7 +148,7 @@ def _learning_curves(results: Results, metric: Metric) -> Chart | None:
     for colour, row in zip(COLOURS, results.rows, strict=False):
         for index, seed in enumerate(list(row.summaries)[:_CURVES_OF_EACH]):
             folder = results.folder / row.variant.folder / str(seed)
-            scores = Digest(folder / ROUNDS, read_scenario(folder).devices.all_names).scores
+            scores = Digest(folder / ROUNDS, read_scenario(folder).devices).scores
             points = [score.energy_j for score in scores], [score.value * metric.scale for score in scores]
             label = None if index else f" {row.label[-42:]}"
             if len(scores) > 1:

@@ -10,6 +10,7 @@ from made_up_runs import device, line, summary, write_run
 
 import joulefl
 from joulefl.core.errors import InputError
+from joulefl.core.settings.devices import Devices
 from joulefl.lab.report import write_report
 from joulefl.lab.report_digest import MAX_ROWS, MAX_SPANS, Digest
 
@@ -71,9 +72,18 @@ def test_failures_and_meters_are_shown_beside_the_model(tmp_path):
     page = Page(write_run(tmp_path, [line(number, devices) for number in range(1, 11)], result))
     assert "Did not reach 90% in 10 rounds" in page.text
     assert "The channel binds." in page.text
-    assert "read 50 mJ for work that the log charges 30 mJ for" in page.text
+    assert "read 50 mJ for work and idling that the model charges 30 mJ for" in page.text
     assert "Measured beside modelled energy" in page.text
     assert "timeout 10" in page.text
+    assert "These joules are modelled" in page.text
+
+
+def test_a_board_that_draws_what_the_model_says_is_shown_to(tmp_path):
+    """A meter also runs while its board idles: 2 W for 40 ms, and 3 mJ of work."""
+    metered = device("device-2", measured={"energy_j": 2 * 0.04 + 0.003, "metered_s": 0.04})
+    lines = [line(number, [metered]) for number in range(1, 11)]
+    page = Page(write_run(tmp_path, lines, summary(), {"devices.idle_power_w": [5, 2]}))
+    assert "read 830 mJ for work and idling that the model charges 830 mJ for" in page.text
 
 
 @pytest.mark.parametrize("rounds", [0, 1, 5])
@@ -97,7 +107,7 @@ def test_half_a_last_line_is_left_out_but_damage_is_named(tmp_path):
     log = write_run(tmp_path, two_devices(3)) / "rounds.jsonl"
     whole = log.read_bytes()
     log.write_bytes(whole[:-20])
-    assert Digest(log, NAMES).rounds == 2
+    assert Digest(log, Devices()).rounds == 2
     log.write_bytes(whole.replace(b'"round": 2', b'"round": two'))
     with pytest.raises(InputError, match=r"rounds\.jsonl, line 2"):
         write_report(tmp_path)
@@ -105,9 +115,9 @@ def test_half_a_last_line_is_left_out_but_damage_is_named(tmp_path):
 
 def test_a_log_saved_by_a_windows_editor_reads_the_same(tmp_path):
     log = write_run(tmp_path, two_devices(3)) / "rounds.jsonl"
-    clean = Digest(log, NAMES)
+    clean = Digest(log, Devices())
     log.write_bytes(b"\xef\xbb\xbf" + log.read_bytes().rstrip().replace(b"\n", b"\r\n\r\n"))
-    assert Digest(log, NAMES).spans == clean.spans
+    assert Digest(log, Devices()).spans == clean.spans
 
 
 def test_another_folder_is_refused(tmp_path):
@@ -120,7 +130,7 @@ def test_a_long_log_is_folded_without_losing_a_joule_or_a_spike(tmp_path):
     rounds = 3 * MAX_SPANS + 7
     lines = list(two_devices(rounds))
     lines[700]["latency_s"] = 9.0
-    digest = Digest(write_run(tmp_path, lines) / "rounds.jsonl", NAMES)
+    digest = Digest(write_run(tmp_path, lines) / "rounds.jsonl", Devices())
     assert len(digest.spans) <= MAX_SPANS
     assert digest.rounds == rounds
     assert np.sum([span.components_j for span in digest.spans]) == pytest.approx(0.012 * rounds)
@@ -133,7 +143,7 @@ def test_memory_does_not_grow_with_the_rounds(tmp_path):
     for rounds in (2 * MAX_SPANS, 20 * MAX_SPANS):
         log = write_run(tmp_path / str(rounds), two_devices(rounds)) / "rounds.jsonl"
         tracemalloc.start()
-        Digest(log, NAMES)
+        Digest(log, Devices())
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
@@ -149,6 +159,6 @@ def test_a_thousand_devices_share_rows_and_all_are_listed(tmp_path):
 
 def test_a_real_log_adds_up_to_its_summary(tmp_path):
     result = joulefl.run("lms", overrides={"run.rounds": 30, "devices.idle_power_w": 0.1}, out=tmp_path)
-    digest = Digest(tmp_path / "rounds.jsonl", NAMES)
+    digest = Digest(tmp_path / "rounds.jsonl", Devices())
     assert np.sum([span.components_j for span in digest.spans]) == pytest.approx(result.summary["energy_j"])
     assert "MSD against energy" in (tmp_path / "report.html").read_text(encoding="utf-8")
