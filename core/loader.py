@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from joulefl.core.errors import InputError
+from joulefl.core.files import read_toml, user_path
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.base import Section
 from joulefl.core.settings.changes import Change
@@ -94,14 +95,11 @@ def read_settings(source: str | Path, folder: Path = Path(), children: tuple[Pat
         raise InputError(f"{source}: no such scenario file or preset. The presets are {', '.join(PRESETS)}")
     if not path.stat().st_size:
         raise InputError(f"{source}: the file is empty. `joulefl init` writes one to start from")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{source}: a scenario file may hold at most {MAX_FILE_BYTES:,} bytes")
     try:
-        settings = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except UnicodeDecodeError:
-        raise InputError(f"{source}: not UTF-8 text, as TOML requires. Save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, OSError) as error:
+        table = read_toml(path, "scenario file", MAX_FILE_BYTES)
+    except ValueError as error:
         raise InputError(f"{source}: {error}") from None
+    settings = flatten(table)
     for key, value in settings.items():
         anchor = partial(_anchored, key, path.parent)
         settings[key] = list(map(anchor, value)) if isinstance(value, list) else anchor(value)
@@ -114,7 +112,7 @@ def read_settings(source: str | Path, folder: Path = Path(), children: tuple[Pat
 def _anchored(key: str, folder: Path, value: Any) -> Any:
     if not isinstance(value, str) or not (key in _PATH_KEYS or (key in _IMPORT_KEYS and ".py:" in value)):
         return value
-    path = folder / Path(value).expanduser()
+    path = folder / user_path(value)
     return value if key == "devices.profile" and not path.exists() else str(path)
 
 

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from joulefl.core.errors import InputError, JouleflError
+from joulefl.core.files import user_path
 
 #: The top-level modules that were named, which count as the user's even where they are installed.
 _named: set[str] = set()
@@ -109,7 +110,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    path = path.expanduser().resolve()
+    path = user_path(path).resolve()
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     return _run_file(path, path.read_bytes())

@@ -48,8 +48,11 @@ class Scenario(Section):
         if len(classes) == 1 or len(set(classes)) != len(classes):
             raise ValueError("task.classes needs two or more different classes")
         for change in self.changes:
-            if change.classes is not None and len(set(change.classes)) != len(classes):
-                raise ValueError(f"the change at round {change.round} needs as many classes as task.classes")
+            new = change.classes
+            if new is not None and not len(new) == len(set(new)) == len(classes):
+                raise ValueError(
+                    f"the change at round {change.round} needs as many classes as task.classes, each once"
+                )
         accuracies = [self.targets.accuracy, *(c.accuracy for c in self.changes if c.accuracy is not None)]
         if self.task.factory is None and not all(0 < accuracy <= 1 for accuracy in accuracies):
             raise ValueError("targets.accuracy is a fraction above 0 and at most 1: write 0.9 for 90%")

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from joulefl.core.describe import commented_scenario, reference_page
 from joulefl.core.errors import InputError
 from joulefl.core.loader import PRESETS, load_scenario, parse_overrides, setting_keys
+from joulefl.core.plugins import load_object
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -46,6 +47,8 @@ def test_the_settings_page_is_the_one_that_the_model_generates():
         ({"targets.latency_s": float("nan")}, "targets.latency_s"),
         ({"devices.freq_min_hz": 3e9}, "freq_min_hz is above freq_max_hz"),
         ({"task.classes": [0, 1], "changes": [{"round": 2, "classes": [1, 2, 3]}]}, "as many classes"),
+        ({"task.classes": [0, 1], "changes": [{"round": 2, "classes": [2, 2, 3]}]}, "each once"),
+        ({"devices.profile": "~no-such-user/pi.toml"}, "no such file"),
     ],
 )
 def test_bad_settings_are_named(overrides, message):
@@ -95,6 +98,18 @@ def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, content, message):
     (tmp_path / "s.toml").write_bytes(content)
     with pytest.raises(InputError, match=re.escape(message)):
         load_scenario(tmp_path / "s.toml")
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "s.toml").write_text('task.data_dir = "~no-such-user/data"')
+    for scenario in (
+        load_scenario("s.toml"),
+        load_scenario("mnist", {"task.data_dir": "~no-such-user/data"}),
+    ):
+        assert scenario.task.data_dir == str(tmp_path / "~no-such-user/data")
+    with pytest.raises(InputError, match="no such file"):
+        load_object("~no-such-user/task.py:make")
 
 
 def test_a_policy_brings_its_codec_unless_one_is_set():

@@ -5,17 +5,12 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from joulefl.core.files import user_path
 
 T = TypeVar("T")
+MAX_BATCH = 65_536
 
 
 class Section(BaseModel):
@@ -45,24 +40,24 @@ def _folded(value: Any) -> Any:
     return value.strip().lower().replace("_", "-") if isinstance(value, str) and ":" not in value else value
 
 
-def _absolute(path: str, info: ValidationInfo) -> str:
-    """Anchor a path at the scenario file's folder, so that a stored scenario runs from anywhere."""
-    return str((info.context or {}).get("folder", Path.cwd()) / Path(path).expanduser())
+def _absolute(path: str) -> str:
+    """Anchor a path at the working folder, so that a stored scenario runs from anywhere."""
+    return str(Path.cwd() / user_path(path))
 
 
-def _import_path(path: str, info: ValidationInfo) -> str:
+def _import_path(path: str) -> str:
     source, _, name = path.rpartition(":")
     if not source or not name.isidentifier():
         raise ValueError("write an import path as file.py:name or module:name")
-    return f"{_absolute(source, info)}:{name}" if source.endswith(".py") else path
+    return f"{_absolute(source)}:{name}" if source.endswith(".py") else path
 
 
 def name_or_import_path(names: Collection[str]) -> AfterValidator:
     """Accept one of our own `names`, or the import path of a user's plug-in."""
 
-    def check(name: str, info: ValidationInfo) -> str:
+    def check(name: str) -> str:
         if ":" in name:
-            return _import_path(name, info)
+            return _import_path(name)
         if name not in names:
             hint = "".join(f"did you mean {near}? " for near in get_close_matches(name, names, 1))
             raise ValueError(f"{hint}choose {', '.join(names)}, or your own as file.py:name")
@@ -80,7 +75,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
-Batch = Annotated[int, Field(ge=1, le=65_536)]
+Batch = Annotated[int, Field(ge=1, le=MAX_BATCH)]
 Bits = Annotated[float, Field(ge=0.1, le=32)]
 Frequency = Annotated[float, Field(ge=1e6, le=1e12)]
 Kappa = Annotated[float, Field(gt=0, le=1e-18)]

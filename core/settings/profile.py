@@ -1,12 +1,12 @@
 """Device profiles: what is known of one board, as a file that `devices.profile` names."""
 
 import logging
-import tomllib
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from joulefl.core.files import read_toml, user_path
 from joulefl.core.settings.base import Cycles, Frequency, Kappa, NonNegative, Section
 
 log = logging.getLogger(__name__)
@@ -31,20 +31,16 @@ class Profile(Section):
 
 def read_profile(source: str | Path) -> Profile:
     """Return a built-in profile or a file's. A ValueError says what is wrong."""
-    path = PROFILES.get(str(source).strip().lower().replace("_", "-")) or Path(source).expanduser()
+    path = PROFILES.get(str(source).strip().lower().replace("_", "-")) or user_path(source)
     if not path.is_file():
         raise ValueError(f"profile {source}: no such file. The built-in profiles are {', '.join(PROFILES)}")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"profile {source}: a profile may hold at most {MAX_FILE_BYTES:,} bytes")
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = read_toml(path, "profile", MAX_FILE_BYTES)
         return Profile.model_validate({key.lower(): value for key, value in table.items()})
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(": ".join(map(str, (f"profile {source}", *first["loc"], first["msg"])))) from None
-    except UnicodeDecodeError:
-        raise ValueError(f"profile {source}: not UTF-8 text, as TOML requires. Save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, OSError) as error:
+    except ValueError as error:
         raise ValueError(f"profile {source}: {error}") from None
 
 
