@@ -34,7 +34,6 @@ class Pace:
 
     def __init__(self, problem: Problem) -> None:
         self._settings, self._ceiling = problem.scenario.policy.paper, problem.ceiling
-        self._local_steps = problem.scenario.task.local_steps
 
     def start(self) -> State:
         history = np.zeros(self._settings.window_rounds + 1)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from joulefl.allocator.base import Problem
-from joulefl.allocator.paper_forms import price_of_clock
+from joulefl.allocator.paper_forms import best_clock_hz, price_of_clock
 from joulefl.core.records import State
 
 #: A round that is twice too long raises ln Z by this much.
@@ -50,7 +50,7 @@ class LatencyQueue:
 
     def device_w(self, time_price: float, limit_s: float) -> float:
         """Return the rough cost of one device that is busy for the whole limit."""
-        freq_hz = clip((time_price * self._cycles / (3 * self._kappa)) ** 0.25, *self._clocks_hz)
+        freq_hz = clip(best_clock_hz(time_price, self._cycles, self._kappa), *self._clocks_hz)
         return time_price * limit_s + self._kappa * freq_hz**3
 
     def price(self, state: State, limit_s: float) -> float:

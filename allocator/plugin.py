@@ -10,9 +10,9 @@ from joulefl.allocator.base import Policy, Problem
 from joulefl.core.errors import InputError
 from joulefl.core.plugins import blame, defined_at, load_object
 from joulefl.core.records import Decision, Feedback, Floats, Observation, State
+from joulefl.core.settings.base import MAX_BATCH
 
 _SLACK = 1 + 1e-6
-_MAX_BATCH = 65_536
 _ARRAYS = ("devices", "bits", "batch", "freq_hz", "bandwidth_hz", "rate_bps", "weight")
 
 
@@ -79,8 +79,8 @@ def fault_in(problem: Problem, observation: Observation, plan: Decision) -> str 
         devices, np.intersect1d(devices, np.flatnonzero(observation.online))
     ):
         return "devices should be the indices of devices that are online, in ascending order"
-    if plan.batch.dtype.kind not in "iu" or not ((plan.batch >= 1) & (plan.batch <= _MAX_BATCH)).all():
-        return f"batch should hold integers from 1 to {_MAX_BATCH:,}"
+    if plan.batch.dtype.kind not in "iu" or not ((plan.batch >= 1) & (plan.batch <= MAX_BATCH)).all():
+        return f"batch should hold integers from 1 to {MAX_BATCH:,}"
     if any(problem.codec.nearest_width(bits) != bits for bits in set(plan.bits.tolist())):
         return "bits should be widths that the codec has: see its nearest_width"
     if not np.allclose(fleet.clock_hz(devices, plan.freq_hz), plan.freq_hz, rtol=_SLACK - 1):

@@ -7,7 +7,7 @@ import numpy as np
 
 from joulefl.channel_emulator.base import ChannelModel
 from joulefl.channel_emulator.trace_log import read_log
-from joulefl.channel_emulator.trace_table import words
+from joulefl.channel_emulator.trace_table import listed, words
 from joulefl.core.cost import make_fleet
 from joulefl.core.errors import InputError
 from joulefl.core.records import Bools, Complexes, Floats, Ints
@@ -54,7 +54,7 @@ class TraceModel(ChannelModel):
         logger.info(
             "%s: replaying %.4g s of %s on %d devices, from %d links (%s)%s",
             *(settings.trace, time_us.max() / 1e6, log.quantity, count, len(links)),
-            ", ".join(map(repr, links[:12])) + ", ..." * (len(links) > 12),
+            listed(links),
             ". Devices that share a link start at different times in it" * (count > len(links)),
         )
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from joulefl.channel_emulator.trace_table import is_blank, numbers, read_table, refuse, seconds, words
+from joulefl.channel_emulator.trace_table import is_blank, listed, numbers, read_table, refuse, seconds, words
 from joulefl.core.errors import InputError
 from joulefl.core.settings.channel import ChannelSettings
 
@@ -80,9 +80,9 @@ def _read(path: Path, settings: ChannelSettings) -> Log:
         refuse(cells[name], column.isna(), "is not a number")
     value = pd.concat(parsed).rename_axis(["column", "line"]).reset_index(name="db")
     if value.empty:
-        raise InputError(f"no readings in {_listed(values)}")
+        raise InputError(f"no readings in {listed(values)}")
     if empty := [name for name in values if cells[name].empty]:
-        logger.warning("%s: no readings in %s", path, _listed(empty))
+        logger.warning("%s: no readings in %s", path, listed(empty))
     quantity = _quantity(values, value.db, settings)
     if quantity == "gain":
         value["db"] = 10 * np.log10(value.db.where(value.db > 0))
@@ -107,14 +107,10 @@ def _matching(columns: list[str], patterns: tuple[str, ...]) -> list[str]:
     return [name for pattern in patterns for name in columns if re.fullmatch(pattern, words(name))]
 
 
-def _listed(columns: list[str]) -> str:
-    return ", ".join(map(repr, columns[:12])) + ", ..." * (len(columns) > 12)
-
-
 def _named(columns: list[str], name: str, key: str) -> str:
     found = [name] if name in columns else _matching(columns, (re.escape(words(name)),))
     if not found:
-        raise InputError(f"no column {name!r}, which channel.{key} names. There are {_listed(columns)}")
+        raise InputError(f"no column {name!r}, which channel.{key} names. There are {listed(columns)}")
     return found[0]
 
 
@@ -139,16 +135,16 @@ def _device_and_values(table: pd.DataFrame, settings: ChannelSettings) -> tuple[
         unnamed = [name for name in rest if name not in texts and not _matching([name], (_OTHERS,))]
         values = next(filter(None, (_measuring(rest, kind) for kind in (*kinds, *QUANTITIES))), unnamed)
     if not values or (settings.trace_device_column and len(values) > 1):
-        raise InputError(f"set channel.trace_value_columns to the column of readings among {_listed(rest)}")
+        raise InputError(f"set channel.trace_value_columns to the column of readings among {listed(rest)}")
     if len(values) > 1 and device and table[device][table[device] != ""].nunique() > 1:
-        raise InputError(f"set channel.trace_value_columns to one of {_listed(values)}")
+        raise InputError(f"set channel.trace_value_columns to one of {listed(values)}")
     if len(values) == 1 and not device:
         labels = [name for name in rest if name in texts or words(name) == "id"]
         labels = [
             name for name in labels if name not in values and 1 < filled[name].nunique() < len(filled[name])
         ]
         if len(labels) > 1:
-            raise InputError(f"set channel.trace_device_column to one of {_listed(labels)}")
+            raise InputError(f"set channel.trace_device_column to one of {listed(labels)}")
         device = next(iter(labels), None)
     return device if len(values) == 1 else None, values
 
@@ -164,7 +160,7 @@ def _quantity(columns: list[str], values: pd.Series, settings: ChannelSettings) 
     if 0 < typical < 1e-3:
         return "gain"
     raise InputError(
-        f"cannot tell what {_listed(columns)} measured: set channel.trace_quantity to one of "
+        f"cannot tell what {listed(columns)} measured: set channel.trace_quantity to one of "
         f"{', '.join(QUANTITIES)}, and channel.trace_value_columns if these are not the readings"
     )
 
@@ -177,7 +173,7 @@ def _possible(
     if quantity.startswith("gain") and relative:
         high = 100
     elif quantity.startswith("gain") and value.db.median() > -10:
-        raise InputError(f"{_listed(list(cells))} holds relative gains: set channel.trace_mean_gain_db")
+        raise InputError(f"{listed(list(cells))} holds relative gains: set channel.trace_mean_gain_db")
     possible = value.db.between(low, high, inclusive="neither")
     bad = value[~possible].sort_values("line")
     if len(bad):

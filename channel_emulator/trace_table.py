@@ -37,6 +37,11 @@ def words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", name.lower()))
 
 
+def listed(names: list[str]) -> str:
+    """Return the first dozen names, quoted, for a message."""
+    return ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
+
+
 def read_table(path: Path, is_time: Callable[[str], bool]) -> pd.DataFrame:
     """Return the cells under the header as text, with "" for a blank. `is_time` knows the time's column."""
     if not path.is_file():

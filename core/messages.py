@@ -17,6 +17,7 @@ from pydantic import (
 
 from joulefl.core.errors import PayloadError
 from joulefl.core.records import Vector
+from joulefl.core.settings.base import Batch
 
 RECORD = "joulefl"
 
@@ -74,7 +75,7 @@ class TrainRequest(Fields):
     """Server to device: one round's work, and the model to do it on."""
 
     round: Annotated[int, Field(ge=1)]
-    batch: Annotated[int, Field(ge=1, le=65_536)]
+    batch: Batch
     bits: Annotated[float, Field(gt=0, le=32)]
     freq_hz: Annotated[FiniteFloat, Field(gt=0)]
     validation_samples: _Whole = 0

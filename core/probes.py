@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from joulefl.core.messages import Fields, Readings
+from joulefl.core.settings.base import MAX_BATCH
 
 #: The action of a probe's Flower message type, ``query.probe``.
 PROBE = "probe"
@@ -16,7 +17,7 @@ class ProbeRequest(Fields):
 
     padding: bytes = b""
     reply_bytes: Annotated[int, Field(ge=0, le=MAX_PROBE_BYTES)] = 0
-    batch: Annotated[int, Field(ge=0, le=65_536)] = 0
+    batch: Annotated[int, Field(ge=0, le=MAX_BATCH)] = 0
     """0 asks for no trial."""
     freq_hz: Annotated[float, Field(gt=0)]
 

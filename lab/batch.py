@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from joulefl.core.errors import InputError, JouleflError
 from joulefl.core.scenario import Scenario
-from joulefl.lab.workers import Item, Value, Workers, open_workers
+from joulefl.lab.workers import Workers, open_workers
 from joulefl.server import folder as run_folder
 from joulefl.server.hooks import Summary
 
@@ -40,15 +40,6 @@ def run_many(
     """
     with open_workers(len(runs), jobs, ray) as workers:
         return run_on(workers, runs, extract)
-
-
-def map_parallel(
-    function: Callable[[Item], Value], items: Sequence[Item], *, jobs: int | None = None
-) -> list[Value]:
-    """Return `function` of each item, computed by the same workers as `run_many` uses."""
-    with open_workers(len(items), jobs) as workers:
-        results = dict(workers.each(function, items))
-    return [results[index] for index in range(len(items))]
 
 
 def kept_summary(scenario: Scenario, folder: Path) -> Summary | None:

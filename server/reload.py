@@ -75,9 +75,9 @@ class TargetReload(Hook):
             log.info("targets.%s is %s from round %d on", name, value, strategy.totals.rounds + 1)
 
 
-def resumed(scenario: Scenario, folder: Path | None) -> Scenario:
+def resumed(scenario: Scenario, folder: Path) -> Scenario:
     """Return `scenario` with the targets that the run in `folder` began with, so that it can be resumed."""
-    if folder is None or not (folder / SCENARIO).is_file():
+    if not (folder / SCENARIO).is_file():
         return scenario
     return _with_targets_of(read_scenario(folder), scenario)
 

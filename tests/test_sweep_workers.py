@@ -13,7 +13,8 @@ import pytest
 from services import wait_until
 
 from joulefl.core.loader import load_scenario
-from joulefl.lab.batch import map_parallel, run_many
+from joulefl.lab.batch import run_many
+from joulefl.lab.workers import open_workers
 from joulefl.server.folder import read_rounds, read_summary
 
 pytestmark = pytest.mark.slow
@@ -44,7 +45,9 @@ def assert_like_plain_runs(out, rounds):
 
 
 def test_work_is_spread_over_other_processes_with_one_thread_each():
-    seen = map_parallel(lambda item: (item, os.getpid(), os.environ["OMP_NUM_THREADS"]), range(6), jobs=2)
+    with open_workers(6, jobs=2) as workers:
+        found = dict(workers.each(lambda item: (item, os.getpid(), os.environ["OMP_NUM_THREADS"]), range(6)))
+    seen = [found[index] for index in range(6)]
     items, processes, threads = zip(*seen, strict=True)
     assert items == tuple(range(6))
     assert os.getpid() not in processes
