@@ -1,5 +1,6 @@
 """The `joulefl` command."""
 
+import errno
 import logging
 import sys
 
@@ -26,6 +27,17 @@ def main() -> None:
     logging.getLogger("joulefl").setLevel(logging.INFO)
     try:
         app(prog_name="joulefl")
-    except (JouleflError, OSError) as error:
+    except JouleflError as error:
         print(f"joulefl: {error}", file=sys.stderr)
-        sys.exit(getattr(error, "exit_status", 1))
+        sys.exit(error.exit_status)
+    except OSError as error:
+        print(f"joulefl: {_explain(error)}", file=sys.stderr)
+        sys.exit(1)
+
+
+def _explain(error: OSError) -> str:
+    """Say what failed. For a full disk, say how to go on: a command notes the options that it then needs."""
+    text = f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        return text
+    return " ".join([f"{text}. Make room, then repeat the command", *getattr(error, "__notes__", ())])

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from joulefl.core.errors import InputError, JouleflError
+from joulefl.core.files import write_atomically
 from joulefl.core.scenario import Scenario
 from joulefl.lab.workers import Workers, open_workers
 from joulefl.server import folder as run_folder
@@ -138,6 +139,6 @@ def _unpack(files: _Files, folder: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     for name in _NAMES:
         if name in files:
-            run_folder.write_atomically(target / name, files[name])
+            write_atomically(target / name, files[name])
     if target != folder:
         target.rename(folder)

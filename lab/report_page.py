@@ -12,8 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from joulefl.core.files import write_atomically
 from joulefl.lab.plot_style import quantity
-from joulefl.server.folder import REPORT, write_atomically
+from joulefl.server.folder import REPORT
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Reproduce the papers' figures, and check what the papers claim of them."""
 
+import io
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
+from joulefl.core.files import write_atomically
 from joulefl.lab import reproduce_accuracy, reproduce_lms, reproduce_power
 from joulefl.lab.plot_style import styled
 from joulefl.lab.reproduce_figure import Claim, PaperFigure
@@ -44,11 +46,12 @@ def reproduce(
         for name in names:
             figure, csv = FIGURES[name], out / f"{name}.csv"
             log.info("%s: %s", name, figure.title)
-            figure.table(runs, figure.setup).to_csv(csv, index=False, float_format="%.6g")
+            text = figure.table(runs, figure.setup).to_csv(index=False, float_format="%.6g")
+            write_atomically(csv, text.encode())
             table = pd.read_csv(csv)
             draw(figure, table, out / f"{name}.png")
             claims = figure.claims(table)
-            (out / f"{name}-claims.md").write_text(claims_table(claims), encoding="utf-8")
+            write_atomically(out / f"{name}-claims.md", claims_table(claims).encode())
             yield name, claims
 
 
@@ -58,7 +61,9 @@ def draw(figure: PaperFigure, table: pd.DataFrame, path: Path) -> None:
         canvas = Figure(figsize=(2.6 + 2.6 * figure.panels, 3.3), layout="constrained")
         figure.draw(table, canvas.subplots(1, figure.panels, squeeze=False)[0].tolist())
         canvas.suptitle(figure.title)
-        canvas.savefig(path)
+        image = io.BytesIO()
+        canvas.savefig(image, format="png")
+    write_atomically(path, image.getvalue())
 
 
 def claims_table(claims: Sequence[Claim]) -> str:

@@ -9,12 +9,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from joulefl.core.errors import InputError
+from joulefl.core.files import write_atomically
 from joulefl.core.scenario import Scenario
 from joulefl.lab.batch import kept_summary, run_on
 from joulefl.lab.sweep_plan import MANIFEST, POLICY, Plan, make_plan, with_seed
 from joulefl.lab.sweep_results import Results, read_results
 from joulefl.lab.workers import open_workers
-from joulefl.server.folder import SCENARIO, write_atomically
+from joulefl.server.folder import SCENARIO
 
 log = logging.getLogger(__name__)
 

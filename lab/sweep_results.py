@@ -1,11 +1,13 @@
 """The results in a comparison's or a sweep's folder, as a table and as CSV."""
 
 import csv
+import io
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from joulefl.core.files import write_atomically
 from joulefl.lab.outcome import Mean, Outcome, summarise
 from joulefl.lab.report_metric import Metric
 from joulefl.lab.sweep_plan import POLICY, Manifest, Variant
@@ -132,10 +134,11 @@ def _short(value: str) -> str:
 
 def _write_csv(path: Path, records: Iterable[dict[str, Any]]) -> None:
     rows = [{key: _inert(value) for key, value in record.items()} for record in records]
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
-        writer.writeheader()
-        writer.writerows(rows)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    writer.writerows(rows)
+    write_atomically(path, text.getvalue().encode())
 
 
 def _inert(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -15,6 +16,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save
 
 from joulefl.core.errors import InputError
+from joulefl.core.files import naming_errors, write_atomically
 from joulefl.core.loader import flatten, load_scenario
 from joulefl.core.records import State
 from joulefl.core.scenario import Scenario
@@ -98,13 +100,15 @@ class RunFolder:
 
     def append(self, line: Line) -> None:
         assert self._log is not None
-        self._log.write(to_json(line, inf_nan_mode="null") + b"\n")
-        self._log.flush()
+        with naming_errors(self._log.name):
+            self._log.write(to_json(line, inf_nan_mode="null") + b"\n")
+            self._log.flush()
 
     def checkpoint(self, states: dict[str, State]) -> None:
         """Store the state that belongs to the log as it now stands."""
         assert self._log is not None
-        os.fsync(self._log.fileno())
+        with naming_errors(self._log.name):
+            os.fsync(self._log.fileno())
         own = {"format": FORMAT, "log_bytes": self._log.tell(), "scenario": self._scenario.identity()}
         write_atomically(self.path / CHECKPOINT, states_to_bytes(states | {"folder": own}))
 
@@ -117,30 +121,15 @@ class RunFolder:
         write_atomically(self.path / SUMMARY, to_json(summary, indent=2, inf_nan_mode="null") + b"\n")
 
     def close(self) -> None:
-        try:
-            if self._log is not None:
+        if self._log is not None:
+            with suppress(OSError):  # Every line was flushed, so this only repeats the error of a full disk.
                 self._log.close()
-        finally:
-            self._lock.release()
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """Replace a file so that a crash or a full disk leaves either the old content or the new."""
-    part = path.with_name(f".{path.name}.part")
-    try:
-        with part.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        part.replace(path)
-    finally:
-        part.unlink(missing_ok=True)
+        self._lock.release()
 
 
 def new_folder(parent: Path, label: str) -> Path:
-    """Return a path under `parent`, named by the label and the time, that no run uses yet."""
-    stem = f"{label}-{datetime.now():%Y%m%d-%H%M%S}"
-    return parent / (f"{stem}-{os.getpid()}" if (parent / stem).exists() else stem)
+    """Return a path under `parent`, named by the label and the time. Runs that start together differ too."""
+    return parent / f"{label}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
 
 def latest_folder(parent: Path, scenario: Scenario) -> Path:

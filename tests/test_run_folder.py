@@ -13,7 +13,7 @@ from small_runs import CNN, LMS, run, set_options
 
 import joulefl
 from joulefl.core.loader import load_scenario
-from joulefl.server.folder import RunFolder
+from joulefl.server.folder import RunFolder, new_folder
 from joulefl.server.hooks import Hook
 from joulefl.tasks.images import image_task
 
@@ -93,6 +93,10 @@ def test_a_run_never_touches_another_runs_folder(tmp_path):
         run(LMS, out=tmp_path, resume=True)
     holder.close()
     assert results(tmp_path) == before
+
+
+def test_runs_that_start_together_get_folders_of_their_own(tmp_path):
+    assert len({new_folder(tmp_path, "lms") for _ in range(3)}) == 3
 
 
 def test_a_foreign_or_damaged_checkpoint_is_refused_and_the_log_is_kept(tmp_path):

@@ -7,6 +7,7 @@ import typer
 
 from joulefl.commands.options import ScenarioArgument, SetOption
 from joulefl.core.errors import InputError
+from joulefl.core.files import write_atomically
 
 app = typer.Typer()
 
@@ -77,7 +78,7 @@ def calibrate(
     own = {"task.factory": task, "task.data_dir": data_dir}
     given = parse_overrides(assignments or ()) | {key: value for key, value in own.items() if value}
     loaded = load_scenario(scenario, given)
-    if out.is_dir() or not out.parent.is_dir():
+    if (out.exists() and not out.is_file()) or not out.parent.is_dir():
         raise InputError(f"--out {out}: name a file in a folder that exists")
     if out.exists() and not force:
         raise InputError(f"{out} exists already: name another file with --out, or replace it with --force")
@@ -87,7 +88,7 @@ def calibrate(
     with open_instruments(clock, meter, system_root) as instruments:
         result = calibration.calibrate(loaded, instruments, seconds)
     print(result.to_toml())
-    out.write_text(result.to_toml(), encoding="utf-8")
+    write_atomically(out.resolve(), result.to_toml().encode())
     print("| Unseen batch | Predicted ms | Measured ms | Error |\n| --- | --- | --- | --- |")
     for check in result.checks:
         times = f"{1e3 * check.predicted_s:.2f} | {1e3 * check.measured_s:.2f}"

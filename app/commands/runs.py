@@ -14,6 +14,7 @@ from joulefl.commands.options import (
     scenario_from,
 )
 from joulefl.core.errors import InputError
+from joulefl.core.files import write_atomically
 
 app = typer.Typer()
 
@@ -42,6 +43,9 @@ def run(
     except KeyboardInterrupt:
         typer.echo(f"Interrupted. To continue, repeat the command with --resume --out {out}", err=True)
         raise typer.Exit(130) from None
+    except OSError as error:
+        error.add_note(f"with --resume --out {out}")
+        raise
     typer.echo(describe(result.summary, out))
 
 
@@ -54,11 +58,10 @@ def init(
     from joulefl.core.describe import commented_scenario
 
     text = commented_scenario(preset)
+    if out.exists():
+        raise InputError(f"{out} exists already: name another file with --out")
     try:
-        with out.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        raise InputError(f"{out} exists already: name another file with --out") from None
+        write_atomically(out, text.encode())
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
     typer.echo(f"Wrote {out}. Edit it, then: joulefl run {out}")

@@ -155,6 +155,10 @@ def server(
                 )
         except KeyboardInterrupt:
             raise JouleflError(f"stopped. Continue with --out {out} --resume") from None
+        except OSError as error:
+            if not runs:
+                error.add_note(f"with --resume --out {out}")
+            raise
         typer.echo(describe(summary, out))
         with suppress(KeyboardInterrupt):
             time.sleep(linger)
