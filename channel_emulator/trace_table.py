@@ -18,6 +18,8 @@ MAX_BYTES = 100_000_000
 #: The header is sought in this many lines.
 HEAD_LINES = 100
 
+#: The first bytes of .xlsx and .ods files, and of .xls files.
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _BLANKS = ("", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none")
 _STARTS_AS_TIME = re.compile(r"[-+]?[.,]?\d|([a-z]{3,9},? +){1,2}\d.*\d{4}", re.IGNORECASE)
 _TIME_UNITS = {
@@ -49,6 +51,8 @@ def read_table(path: Path, is_time: Callable[[str], bool]) -> pd.DataFrame:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"a log may hold at most {MAX_BYTES:,} bytes")
     raw = path.read_bytes()
+    if raw.startswith(_WORKBOOKS):
+        raise InputError("this is a workbook or an archive, not text. Save the sheet as CSV")
     text = io.StringIO(raw.decode(detect_encoding(raw), errors="backslashreplace"), newline=None)
     head = [line.removeprefix("# ") for line in islice(text, HEAD_LINES)]  # As numpy.savetxt marks a header.
     separator, skipped, header = _find_header(head, is_time)

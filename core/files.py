@@ -1,11 +1,21 @@
 """The files that a user names, and writing files safely."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+SLASH_ADVICE = "write a path with / in the place of \\"
+#: What Windows, a word processor or another locale leaves in a line that is not TOML.
+_MISTAKES = (
+    (r'^[^#]*"[^"]*\\', SLASH_ADVICE),
+    ("^[^#]*[\u2018\u2019\u201c-\u201e]", 'use straight quotes: "'),
+    ("^[^#]*\xa0", "it has a no-break space: type a plain one"),
+    (r"^[^#\[]*= *-?\d+,\d", "write a number with a decimal point and no commas"),
+)
 
 
 def user_path(typed: str | Path) -> Path:
@@ -18,11 +28,24 @@ def read_toml(path: Path, kind: str, max_bytes: int) -> dict[str, Any]:
     try:
         if path.stat().st_size > max_bytes:
             raise ValueError(f"a {kind} may hold at most {max_bytes:,} bytes")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{error}{_faulty_line(text, error)}") from None
     except UnicodeDecodeError:
         raise ValueError("not UTF-8 text, as TOML requires. Save it as UTF-8") from None
     except OSError as error:
         raise ValueError(str(error)) from None
+
+
+def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Quote the line that an error is on, with advice if the mistake is a common one."""
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1 if place else -1].strip(" \t")
+    if not line or "\0" in line:
+        return ""
+    advice = next((f" ({advice})" for pattern, advice in _MISTAKES if re.search(pattern, line)), "")
+    return f": {line:.120}{advice}"
 
 
 @contextmanager

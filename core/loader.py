@@ -1,5 +1,7 @@
 """Read a scenario from a file or a preset, apply overrides, and explain what is wrong with it."""
 
+import os
+import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
@@ -11,7 +13,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from joulefl.core.errors import InputError
-from joulefl.core.files import read_toml, user_path
+from joulefl.core.files import SLASH_ADVICE, read_toml, user_path
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.base import Section
 from joulefl.core.settings.changes import Change
@@ -113,6 +115,9 @@ def _anchored(key: str, folder: Path, value: Any) -> Any:
     if not isinstance(value, str) or not (key in _PATH_KEYS or (key in _IMPORT_KEYS and ".py:" in value)):
         return value
     path = folder / user_path(value)
+    if re.search(r"[\b\t\n\f\r]", value) or (os.sep == "/" and "\\" in value and not path.exists()):
+        # TOML reads the \t of "logs\trace.csv" as a tab.
+        raise InputError(f"{key} = {value!r:.120}: {SLASH_ADVICE}")
     return value if key == "devices.profile" and not path.exists() else str(path)
 
 

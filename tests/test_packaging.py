@@ -134,3 +134,14 @@ def test_make_run_installs_once_and_falls_back_to_the_default_index(reachable, t
     assert package.endswith("--editable .")
     assert runs == ["joulefl run lms"] * 2
     assert ("default index" in said) is not reachable
+
+
+def test_a_checkout_on_windows_keeps_the_line_ends_that_containers_need(tmp_path):
+    script = copy_checkout(tmp_path / "source") / "deploy/as-host-user"
+    for arguments in (
+        ["init"],
+        ["add", "deploy"],
+        ["checkout-index", "--all", f"--prefix={tmp_path}/windows/"],
+    ):
+        call("git", "-c", "core.autocrlf=true", *arguments, cwd=tmp_path / "source")
+    assert (tmp_path / "windows/deploy/as-host-user").read_bytes() == script.read_bytes()

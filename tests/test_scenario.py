@@ -56,6 +56,25 @@ def test_bad_settings_are_named(overrides, message):
         load_scenario("mnist", overrides)
 
 
+@pytest.mark.parametrize("end", ["", "\r\n"])
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (r'channel.trace = "C:\Users\me\walk.csv"', r'"C:\Users\me\walk.csv" (write a path with /'),
+        (r'channel.trace = "logs\trace.csv"', r"channel.trace = 'logs\trace.csv': write a path with /"),
+        (r"task.data_dir = 'data\mnist'", "write a path with /"),
+        ("targets.accuracy = 0,95", "targets.accuracy = 0,95 (write a number with a decimal point"),
+        ("policy.name = \u201cpaper\u201d", "straight quotes"),
+        ("devices.count =\xa03", "no-break space"),
+        ("targets.within_s = 3 s", "(at line 2, column 22): targets.within_s = 3 s"),
+    ],
+)
+def test_a_line_typed_on_windows_is_quoted_with_its_fix(tmp_path, line, end, message):
+    (tmp_path / "s.toml").write_bytes(f"# Mine\r\n{line}{end}".encode("utf-8-sig"))
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_scenario(tmp_path / "s.toml")
+
+
 @given(
     st.sampled_from(list(setting_keys())),
     st.none()

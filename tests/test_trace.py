@@ -159,6 +159,13 @@ def test_a_missing_or_oversized_log_is_refused(tmp_path):
         at()
 
 
+@pytest.mark.parametrize("start", [b"PK\x03\x04", b"\xd0\xcf\x11\xe0"])
+def test_a_workbook_is_refused_with_the_way_out(tmp_path, start):
+    (tmp_path / "log.xlsx").write_bytes(start + bytes(100))
+    with pytest.raises(InputError, match="Save the sheet as CSV"):
+        radio(trace=tmp_path / "log.xlsx")()
+
+
 def test_a_real_log(shared_data, caplog):
     at = radio(12, trace=shared_data / "trace" / "ble_walk_12links.csv", trace_tx_power_dbm=0)
     channels = [at(1, time_s) for time_s in np.arange(0, 148, 0.1)]
