@@ -46,7 +46,7 @@ class Device:
 
     def run(self, app: ClientApp, wait_s: float = math.inf) -> None:
         """Work for the server until its run ends. Give up once it has been out of reach for `wait_s`."""
-        lost_s, said = time.monotonic(), False
+        lost_s, said = time.monotonic(), set[str]()
         while True:
             self._joined = False
             try:
@@ -57,12 +57,12 @@ class Device:
                 self._credentials = None
             except UnreachableError as error:
                 if self._joined:
-                    lost_s, said = time.monotonic(), False
+                    lost_s, said = time.monotonic(), set()
                 if time.monotonic() - lost_s >= wait_s:
                     raise JouleflError(f"{error}. Gave up after {wait_s:g} s") from None
-                if not said:
+                if str(error) not in said:  # A server that has come up may turn us away for another reason.
                     log.warning("Will keep trying: %s", error)
-                    said = True
+                    said.add(str(error))
             finally:
                 self._mark_connected(False)
             time.sleep(REDIAL_S)

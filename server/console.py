@@ -64,5 +64,5 @@ def describe(summary: Summary, folder: Path) -> str:
     if summary["measured_energy_j"] is not None:
         lines.append(f"The devices' meters read {summary['measured_energy_j']:.3g} J.")
     if summary["failures"]:
-        lines.append(f"{summary['failures']} gradients were dropped.")
+        lines.append(f"Dropped gradients: {summary['failures']}.")
     return "\n".join([*lines, f"Report: {folder / REPORT}"])

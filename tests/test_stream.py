@@ -259,3 +259,18 @@ def test_a_device_whose_clock_is_years_off_can_reply():
     asked.metadata.created_at -= 1e9
     received = client_side.unpack_instruction(server_side.pack_instruction(asked))
     assert echo(received, Context(1, 0, {}, RecordDict(), {})).metadata.ttl > 0
+
+
+def test_a_waiting_device_says_each_new_reason_once(tmp_path, monkeypatch, caplog):
+    provision(tmp_path, ["a"], [])
+    reasons = ["refused", "refused", "every name is taken", "refused", "every name is taken"]
+
+    def join(device, app):
+        if reasons:
+            raise UnreachableError(reasons.pop(0))
+
+    monkeypatch.setattr(Device, "_join", join)
+    monkeypatch.setattr("joulefl.client.stream.REDIAL_S", 0)
+    caplog.clear()
+    Device("127.0.0.1:1", tmp_path / "devices/a").run(None)
+    assert caplog.messages == ["Will keep trying: refused", "Will keep trying: every name is taken"]

@@ -154,7 +154,8 @@ def server(
                     loaded, listen, own, out=out, resume=resume, emulator=emulator, hooks=[*hooks, bar]
                 )
         except KeyboardInterrupt:
-            raise JouleflError(f"stopped. Continue with --out {out} --resume") from None
+            options = "" if runs else f" with --resume --out {out}"
+            raise JouleflError(f"stopped. To continue, repeat the command{options}") from None
         except OSError as error:
             if not runs:
                 error.add_note(f"with --resume --out {out}")
