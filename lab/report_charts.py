@@ -156,7 +156,10 @@ def _queues(digest: Digest) -> Chart:
         _steps(axes, digest, values / (peak or 1), label=f" {name}", linewidth=1.2)  # "_x" would be hidden.
         peaks.append(f"{name} {peak:.3g}")
     rest = f" The log has {len(names) - _MAX_QUEUES} more." if len(names) > _MAX_QUEUES else ""
-    caption = f"A queue grows while its constraint is broken. Peaks: {', '.join(peaks)}.{rest}"
+    caption = (
+        "A queue grows while its constraint is broken; docs/policies.md and docs/papers.md name each. "
+        f"Peaks: {', '.join(peaks)}.{rest}"
+    )
     return chart(axes, "Virtual queues", caption)
 
 
