@@ -23,6 +23,7 @@ from joulefl.lab.reproduce_runs import Case, Runs, Settings, Setup
 _PAPERS: Settings = {
     "policy.name": "paper",
     "policy.paper.solver": "greedy",
+    "policy.paper.samples_guess": 500.0,
     "codec.range": 25.0,
     "codec.charge_cycles": False,
     "devices.cycles_per_sample": 1e7,
@@ -33,6 +34,9 @@ _PAPERS: Settings = {
     "optimizer.fan_in_power": 0.0,
     "optimizer.decay_steps": 0,
     "optimizer.centre_filters": False,
+    "optimizer.smoothing": 0.0,
+    "optimizer.whiten": False,
+    "task.blend_norms": False,
     # The papers step along the sum of all samples' gradients, so a small round moves the weights less.
     "optimizer.reference_samples": 20,
     "optimizer.average": 0.0,

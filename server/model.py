@@ -1,7 +1,7 @@
 """The global model: its optimizer, and the running average that is scored."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,13 +9,14 @@ from joulefl.core.progress import step_worth
 from joulefl.core.records import Layout, State, Vector
 from joulefl.core.scenario import Scenario
 
-_REFERENCE_FAN_IN = 1000
-_MAX_STEP_SCALE = 8.0
-#: Narrower filters, such as those of a first layer, are not centred.
-_WIDE_FILTER = 80
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from joulefl.server.shaping import Shaping
+
 #: The average is polynomial, with weight (this + 1) / (steps + this) on the newest weights, until that is
 #: below 1 - optimizer.average: it forgets the random start quickly.
-_AVERAGE_ORDER = 2
+_AVERAGE_ORDER = 3
 _ADAPTIVE = ("adam", "adagrad")
 _MOMENTS = {"adam": 2, "adagrad": 1, "momentum": 1, "sgd": 0, "fedavg": 0}
 
@@ -30,22 +31,11 @@ class GlobalModel:
         self.steps = 0
         self._average = self.weights.copy()
         self._moments = np.zeros((_MOMENTS[settings.name], layout.weights), np.float32)
-        power = settings.fan_in_power if settings.name in _ADAPTIVE else 0
-        fan_ins = np.array([np.prod(shape[1:]) for shape in layout.shapes.values()])
-        scales = np.minimum((_REFERENCE_FAN_IN / np.maximum(fan_ins, 1)) ** power, _MAX_STEP_SCALE)
-        self._step_scale = np.repeat(scales.astype(np.float32), layout.sizes)
-        # After a ReLU all inputs are positive, so a shift of a whole filter swamps its other moves.
-        ends = np.cumsum(layout.sizes).tolist()
-        self._centred = [
-            (slice(end - size, end), shape[0])
-            for shape, fan_in, size, end in zip(
-                layout.shapes.values(), fan_ins, layout.sizes, ends, strict=True
-            )
-            if settings.centre_filters
-            and settings.name in _ADAPTIVE
-            and len(shape) > 2
-            and fan_in >= _WIDE_FILTER
-        ]
+        self._shaping: Shaping | None = None
+        if settings.name in _ADAPTIVE:
+            from joulefl.server import shaping
+
+            self._shaping = shaping.Shaping(settings, layout)
 
     def step(self, gradient: Vector, buffers: Vector, samples: int) -> None:
         """Step along the gradient of `samples` samples. The buffers are simply replaced."""
@@ -53,12 +43,7 @@ class GlobalModel:
         # and lets each sample move the weights equally far in a small round and in a large one.
         reference = self._settings.reference_samples if self._settings.name in _ADAPTIVE else 0
         size = math.sqrt(step_worth(samples) / step_worth(reference)) if reference else 1.0
-        gradient = size * gradient
-        for place, filters in self._centred:
-            rows = gradient[place].reshape(filters, -1)
-            rows -= rows.mean(axis=1, keepdims=True)
-        change = self._change(gradient, size * self._learning_rate())
-        self.weights = self.weights + self._step_scale * change
+        self.weights = self.weights + self._change(size * gradient, size)
         self.buffers = buffers
         self.steps += 1
         share = max(1 - self._settings.average, (_AVERAGE_ORDER + 1) / (self.steps + _AVERAGE_ORDER))
@@ -76,40 +61,44 @@ class GlobalModel:
         decay = (1 + self.steps / settings.decay_steps) ** -0.5 if settings.decay_steps else 1
         return settings.learning_rate * warmup * decay
 
-    def _change(self, gradient: Vector, learning_rate: float) -> Vector:
+    def _change(self, gradient: Vector, size: float) -> Vector:
         """Return the optimizer's step, by letting it move a vector of zeros."""
         if not len(self._moments):  # Plain SGD, as LMS uses, need not wait for torch to load.
-            return np.float32(-learning_rate) * gradient
+            return np.float32(-self._learning_rate()) * gradient
 
+        import torch
+
+        from joulefl.tasks.threads import one_thread
+
+        change, direction = torch.zeros(len(gradient)), torch.from_numpy(gradient)
+        with one_thread():
+            if self._shaping:
+                self._shaping.gradient(direction)
+            self._optimize(change, direction, size)
+            if self._shaping:
+                self._shaping.step(change)
+        return change.numpy()
+
+    def _optimize(self, weights: "Tensor", gradient: "Tensor", size: float) -> None:
         import torch
         from torch.optim.adagrad import adagrad
         from torch.optim.adam import adam
         from torch.optim.sgd import sgd
 
-        settings, change, count = (
-            self._settings,
-            torch.zeros(len(gradient)),
-            [torch.tensor(float(self.steps))],
-        )
-        arguments: list[Any] = [
-            [tensor] for tensor in (change, *map(torch.from_numpy, (gradient, *self._moments)))
-        ]
-        options: dict[str, Any] = {
-            "lr": learning_rate,
-            "weight_decay": 0.0,
-            "maximize": False,
-            "foreach": False,
-        }
+        settings, count = self._settings, [torch.tensor(float(self.steps))]
+        lists: list[Any] = [[tensor] for tensor in (weights, gradient, *map(torch.from_numpy, self._moments))]
+        options: dict[str, Any] = {"lr": size * self._learning_rate(), "weight_decay": 0.0, "maximize": False}
+        options |= {"fused": True} if settings.name == "adam" else {"foreach": False}
         if settings.name == "adam":
-            options |= {"beta1": settings.momentum, "beta2": settings.second_moment, "amsgrad": False}
-            arguments += [[], count]
-            adam(*arguments, eps=1e-8, **options)
+            momentum = settings.momentum ** max(size**2, 1)  # A large round needs less of the last one.
+            options |= {"beta1": momentum, "beta2": settings.second_moment, "amsgrad": False}
+            lists += [[], count]
+            adam(*lists, eps=1e-8, **options)
         elif settings.name == "adagrad":
-            arguments.append(count)
-            adagrad(*arguments, lr_decay=0.0, eps=1e-10, **options)
+            lists.append(count)
+            adagrad(*lists, lr_decay=0.0, eps=1e-10, **options)
         else:
-            sgd(*arguments, momentum=settings.momentum, dampening=0.0, nesterov=False, **options)
-        return change.numpy()
+            sgd(*lists, momentum=settings.momentum, dampening=0.0, nesterov=False, **options)
 
     def state(self) -> State:
         arrays = {"weights": self.weights, "buffers": self.buffers, "average": self._average}

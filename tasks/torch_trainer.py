@@ -2,8 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,9 +20,10 @@ from joulefl.tasks.factory import load_task, seeded
 from joulefl.tasks.flat_module import FlatModule
 from joulefl.tasks.images import image_task
 from joulefl.tasks.task import Task
+from joulefl.tasks.threads import one_thread
 
 _CPU_CHUNK, _GPU_CHUNK = 32, 2048
-#: Below this a gradient runs on one thread, which is faster and gives the same bits on any number of cores.
+#: Below this a gradient runs on one thread.
 _ONE_THREAD_CYCLES = 1e9
 
 
@@ -72,8 +72,7 @@ class TorchTrainer(Trainer):
             model = FlatModule(module, device)
         except ValueError as error:
             self._task.refuse(str(error), "model")
-        if not self._is_built_in:
-            model.norms.allow_small_batches()
+        model.norms.allow_small_batches(self._scenario.task.blend_norms)
         return model
 
     @cached_property
@@ -114,7 +113,7 @@ class TorchTrainer(Trainer):
         model.load(values, training=True)
         total, squares, metric = None, 0.0, math.nan
         with (
-            _threads(1 if batch * self.cycles_per_sample < _ONE_THREAD_CYCLES else None),
+            one_thread() if batch * self.cycles_per_sample < _ONE_THREAD_CYCLES else nullcontext(),
             torch.enable_grad(),
             self._chance(model, "dropout", device, round_number),
             self._blame(f"training on a batch of {batch}"),
@@ -191,16 +190,3 @@ def _require_device(device: str) -> None:
         torch.zeros(1, device=device)
     except (RuntimeError, AssertionError):
         raise InputError(f"torch cannot use the device {device} on this machine: see run.device") from None
-
-
-@contextmanager
-def _threads(count: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    if count is None or count == before:
-        yield
-        return
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -17,18 +17,25 @@ class Optimizer(Section):
     learning_rate: Positive = 0.0015
     """The step size."""
     momentum: Decay = 0.5
-    """Adam's first decay factor, or the momentum of SGD."""
+    """Adam's first decay factor, which falls in rounds of over reference_samples; or SGD's momentum."""
     second_moment: Decay = 0.99
     """Adam's second decay factor."""
-    warmup_steps: Annotated[int, Field(ge=0)] = 4
+    warmup_steps: Annotated[int, Field(ge=0)] = 2
     """The step size grows linearly over this many steps."""
-    decay_steps: NonNegative = 100.0
+    decay_steps: NonNegative = 60.0
     """The step size is divided by sqrt(1 + step / decay_steps). 0 keeps it constant."""
     fan_in_power: Fraction = 0.5
     """Under adam and adagrad, a layer with n inputs to each unit steps (1000 / n) to this power times as
-    far, and at most 8 times. 0 treats all layers alike."""
+    far, and at most 5 times. 0 treats all layers alike."""
     centre_filters: bool = True
-    """Under adam and adagrad, subtract from the gradient of each wide convolution filter its mean."""
+    """Under adam and adagrad, subtract from the gradient of each wide convolution filter its mean, and
+    likewise for each feature map that a dense layer reads."""
+    smoothing: Fraction = 0.075
+    """Under adam and adagrad, blur the gradient of a dense layer that reads square feature maps, over this
+    share of their side. 0 turns it off."""
+    whiten: bool = True
+    """Under adam and adagrad, even out the singular values of the step of each convolution, and of a dense
+    layer that reads feature maps, of up to 128 units."""
     reference_samples: Annotated[int, Field(ge=0)] = 9
     """Under adam and adagrad, learning_rate is that of a round of this many samples, and grows with their
     square root. 0 gives every round the same."""

@@ -33,4 +33,6 @@ class TaskSettings(Section):
     """SGD steps that a device takes, each on one batch, before it uploads."""
     local_learning_rate: Positive = 0.01
     """The step size of those local steps."""
+    blend_norms: bool = True
+    """On batches of under 8 samples, BatchNorm blends their statistics with its running ones."""
     lms: Lms = Field(default_factory=Lms)
