@@ -10,7 +10,7 @@ import numpy as np
 from joulefl.core import cost
 from joulefl.core.codecs.base import Codec
 from joulefl.core.cost import Fleet
-from joulefl.core.records import Curvature, Decision, Feedback, Floats, Ints, Observation, State, Work
+from joulefl.core.records import Bools, Curvature, Decision, Feedback, Floats, Ints, Observation, State, Work
 from joulefl.core.scenario import Scenario
 
 
@@ -35,34 +35,41 @@ class Problem:
     """Measured cycles to encode (over the fleet) and to decode, in the place of the codec's constants."""
 
     @cached_property
-    def encode_cycles(self) -> Floats:
-        """Over the fleet: a device's cycles in a round apart from its samples."""
-        if self.codec_cycles:
-            return self.codec_cycles[0]
+    def _round_cycles(self) -> tuple[Floats, Floats, float]:
+        """Over the fleet, the cycles of a round whatever its batch and bits, and of encoding at 1 bit; then
+        those of decoding at 1 bit. Measured cycles do not tell the widths apart."""
         devices, count = self.scenario.devices, len(self.fleet)
+        if self.codec_cycles:
+            return self.codec_cycles[0], np.zeros(count), 0.0
+        charged = self.codec.weights if self.scenario.codec.charge_cycles else 0
         per_weight = devices.encode_cycles_per_weight or (self.codec.encode_cycles_per_weight,)
-        steps = cost.per_device(devices.cycles_per_step, count) * self.scenario.task.local_steps
-        return self._charged(1.0) * cost.per_device(per_weight, count) + steps
-
-    @cached_property
-    def server_cycles_per_gradient(self) -> float:
-        decode = (
-            self.codec_cycles[1] if self.codec_cycles else self._charged(self.codec.decode_cycles_per_weight)
+        return (
+            cost.per_device(devices.cycles_per_step, count) * self.scenario.task.local_steps,
+            charged * cost.per_device(per_weight, count),
+            charged * self.codec.decode_cycles_per_weight,
         )
-        return self.scenario.server.cycles_per_gradient + decode
 
     @cached_property
     def idle_power_w(self) -> float:
         """Of the whole system."""
         return float(self.fleet.idle_power_w.sum()) + self.scenario.server.idle_power_w
 
-    def _charged(self, cycles_per_weight: float) -> float:
-        return cycles_per_weight * self.codec.weights if self.scenario.codec.charge_cycles else 0.0
-
-    def cycles(self, devices: Ints, batch: Any) -> Any:
+    def cycles(self, devices: Ints | int, batch: Any, bits: Any = 1.0) -> Any:
         """Return each device's cycles for a round of local steps on `batch` samples each, and encoding."""
-        samples = batch * self.scenario.task.local_steps
-        return samples * self.cycles_per_sample[devices] + self.encode_cycles[devices]
+        fixed, encode, _ = self._round_cycles
+        training = batch * self.scenario.task.local_steps * self.cycles_per_sample[devices]
+        return training + fixed[devices] + encode[devices] * self.codec.encode_effort(bits)
+
+    def server_cycles(self, bits: Any = 1.0) -> Any:
+        """Return the server's cycles for each gradient of so many bits a weight."""
+        measured = self.codec_cycles[1] if self.codec_cycles else 0.0
+        decode = self._round_cycles[2] * self.codec.decode_effort(bits)
+        return self.scenario.server.cycles_per_gradient + measured + decode
+
+    @cached_property
+    def server_cycles_per_gradient(self) -> float:
+        """At 1 bit a weight."""
+        return float(self.server_cycles())
 
     def payload_bits(self, bits: Any) -> Any:
         """Return the size of an upload at `bits` a weight, with its headers and buffers."""
@@ -83,16 +90,16 @@ class Problem:
         return online[self.max_rate_bps(observation, online, bandwidth_hz) > self.fleet.rate_min_bps[online]]
 
     def work(
-        self, observation: Observation, plan: Decision, gradients: int, payload_bits: Floats | None = None
+        self, observation: Observation, plan: Decision, delivered: Bools, payload_bits: Floats | None = None
     ) -> Work:
-        """Return a plan's work if the server folds in `gradients`. Uploads are as planned unless given."""
+        """Return a plan's work, with the server's on those `delivered`. Uploads are as planned by default."""
         return Work(
             decision=plan,
             gain=observation.gain[plan.devices],
-            cycles=self.cycles(plan.devices, plan.batch),
+            cycles=self.cycles(plan.devices, plan.batch, plan.bits),
             payload_bits=self.payload_bits(plan.bits) if payload_bits is None else payload_bits,
             downlink_s=observation.delay_s[plan.devices],
-            server_cycles=self.server_cycles_per_gradient * gradients,
+            server_cycles=float(self.server_cycles(plan.bits)[delivered].sum()),
             ris_elements_on=0,
             latency_limit_s=observation.targets.latency_s,
         )

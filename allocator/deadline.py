@@ -35,7 +35,7 @@ def slow_to_deadline(
     """
     fleet, server = problem.fleet, problem.scenario.server
     rate_bps = problem.max_rate_bps(observation, devices, bandwidth_hz)
-    cycles, server_cycles = problem.cycles(devices, batch), problem.server_cycles_per_gradient * len(devices)
+    cycles, server_cycles = problem.cycles(devices, batch, bits), problem.server_cycles(bits).sum()
     fixed_s = observation.delay_s[devices] + problem.payload_bits(bits) / rate_bps
     soonest_s = float((fixed_s + cycles / fleet.freq_max_hz[devices]).max())
     least_server_s, most_server_s = server_cycles / server.freq_max_hz, server_cycles / server.freq_min_hz

@@ -18,6 +18,7 @@ _MOST_BACKLOG, _MOST_CREDIT = 3.0, 4.0
 _FAIR_SHARE = 0.5
 _MOST_PRIORITY = 8.0
 _MOST_CANDIDATES = 256
+_MOST_SERVER_SHARE = 0.8
 
 
 class Joule(Policy):
@@ -58,15 +59,20 @@ class Joule(Policy):
             kept = np.sort(np.argpartition(cheap, _MOST_CANDIDATES)[:_MOST_CANDIDATES])
             devices, priority, quickest_s = devices[kept], priority[kept], quickest_s[kept]
 
-        server_s = problem.server_cycles_per_gradient / problem.scenario.server.freq_max_hz
-        # The server keeps room for one more device than last time, or the count could never grow.
-        server_share = min(max(state["server_share"], (count + 1) * server_s / longest_s), 0.8)
-        shortest_s = 1.001 * max(float(quickest_s.min()) / (1 - server_share), server_s / server_share)
+        gradient_s = problem.server_cycles_per_gradient / problem.scenario.server.freq_max_hz
+        share = min(state["server_share"], _MOST_SERVER_SHARE)
+        first_s = float(quickest_s.min())
+        shortest_s = 1.001 * max(first_s / (1 - share), first_s + gradient_s)
         deadlines_s = np.unique(
             max(longest_s, shortest_s) * min(shortest_s / longest_s, 1) ** _DEADLINE_SPACING
         )
+        # The server keeps room for one more device than last time, or the count could never grow.
+        room_s = np.minimum((count + 1) * gradient_s, _MOST_SERVER_SHARE * deadlines_s)
+        server_s = np.clip(
+            np.maximum(share * deadlines_s, room_s), gradient_s, deadlines_s - 1.0001 * first_s
+        )
         plans = cheapest_plans(
-            problem, observation, devices, priority, deadlines_s, server_share, count, idle_power_w
+            problem, observation, devices, priority, deadlines_s, server_s, count, idle_power_w
         )
         deadline, plan = _least_drift_plus_penalty(
             plans, deadlines_s[:, None], idle_power_w, pace, state["Y"]
@@ -74,7 +80,7 @@ class Joule(Policy):
 
         positions, batch, bits = plans.pick(deadline, plan)
         chosen, deadline_s = devices[positions], float(deadlines_s[deadline])
-        bandwidth_hz = share_band(problem, observation, chosen, batch, bits, deadline_s * (1 - server_share))
+        bandwidth_hz = share_band(problem, observation, chosen, batch, bits, deadline_s - server_s[deadline])
         weight = batch * sample_worth(bits)
         return slow_to_deadline(problem, observation, chosen, batch, bits, bandwidth_hz, weight, deadline_s)
 
@@ -82,7 +88,7 @@ class Joule(Policy):
         """Return the time in which each device could deliver one sample."""
         problem = self.problem
         rate_bps = problem.max_rate_bps(observation, devices, problem.scenario.channel.bandwidth_hz / count)
-        compute_s = problem.cycles(devices, 1) / problem.fleet.freq_max_hz[devices]
+        compute_s = problem.cycles(devices, 1, problem.codec.widths[0]) / problem.fleet.freq_max_hz[devices]
         return (
             observation.delay_s[devices]
             + compute_s
@@ -100,14 +106,14 @@ class Joule(Policy):
         new = state | {"Y": backlog} | pacing.update(problem, observation, feedback, worth, state)
         if not len(decision.devices):
             return new
-        server_s = problem.server_cycles_per_gradient * len(decision.devices) / decision.server_freq_hz
+        server_s = problem.server_cycles(decision.bits).sum() / decision.server_freq_hz
         owed = self._owed(observation, decision, state["owed"])
         return new | {
             "Z": max(state["Z"] + feedback.latency_s - limit_s, -_MOST_CREDIT * limit_s),
             "F": float(owed.max()),
             "owed": owed,
             "count": len(decision.devices),
-            "server_share": server_s / max(feedback.latency_s, server_s),
+            "server_share": float(server_s / max(feedback.latency_s, server_s)),
         }
 
     def _owed(self, observation: Observation, decision: Decision, owed: Floats) -> Floats:

@@ -15,7 +15,7 @@ from joulefl.core.records import Floats, Ints, Observation
 
 _BATCHES = np.array([1, 2, 3, 4, 5, 6, 8, 11, 16, 24, 32, 48, CRITICAL_SAMPLES], dtype=np.int64)
 #: Energy grows with about this power of the pace: 1% more worth is as good as this many % less energy.
-_ENERGY_POWER = 2.5
+_ENERGY_POWER = 1.5
 _INFEASIBLE_J = 1e30
 _BANDWIDTH_PASSES = 3
 
@@ -47,13 +47,13 @@ def cheapest_plans(
     devices: Ints,
     priority: Floats,
     deadlines_s: Floats,
-    server_share: float,
+    server_s: Floats,
     expected_count: float,
     idle_power_w: float,
 ) -> Plans:
     """Return the plans over `devices`, if about `expected_count` of them share the band.
 
-    Arrays inside are [deadline, batch, bits, device]. The server gets `server_share` of each deadline.
+    Arrays inside are [deadline, batch, bits, device]. The server gets `server_s` of each deadline.
     """
     fleet, server, steps = problem.fleet, problem.scenario.server, problem.scenario.task.local_steps
     widths = np.array(problem.codec.widths, dtype=float)
@@ -64,34 +64,32 @@ def cheapest_plans(
     delay_s = observation.delay_s[devices]
     radio_j = fleet.tx_power_max_w[devices] * upload_s + fleet.rx_power_w[devices] * delay_s
 
-    cycles = problem.cycles(devices, _BATCHES[:, None])
-    possible = (cycles <= fleet.freq_max_hz[devices] * deadlines_s.max()).any(axis=1)
+    cycles = problem.cycles(devices, _BATCHES[:, None, None], widths[:, None])
+    possible = (cycles <= fleet.freq_max_hz[devices] * deadlines_s.max()).any(axis=(1, 2))
     batches = _BATCHES[: max(int(possible.sum()), 1)]
-    cycles = cycles[: len(batches), None]
-    server_s = server_share * deadlines_s
+    cycles = cycles[: len(batches)]
     compute_s = (deadlines_s - server_s)[:, None, None, None] - (upload_s + delay_s)
     wanted_hz = cycles / np.maximum(compute_s, 1e-12)
     energy_j = cost.cpu_energy_j(fleet.kappa[devices], cycles, fleet.clock_hz(devices, wanted_hz)) + radio_j
     energy_j[wanted_hz > fleet.freq_max_hz[devices]] = _INFEASIBLE_J
 
-    def server_j(count: Floats | float, seconds: Floats) -> Floats:
-        server_cycles = count * problem.server_cycles_per_gradient
-        return cost.cpu_energy_j(
-            server.kappa, server_cycles, np.maximum(server_cycles / seconds, server.freq_min_hz)
-        )
+    def server_j(server_cycles: Floats) -> Floats:
+        """The first axis is the deadline's."""
+        freq_hz = np.maximum(server_cycles / server_s[:, None], server.freq_min_hz)
+        return cost.cpu_energy_j(server.kappa, server_cycles, freq_hz)
 
     # Each device's bits: the best worth for the energy, counting its part of what the round costs anyway.
-    shared_j = (server_j(expected_count, server_s) + idle_power_w * deadlines_s) / expected_count
-    badness = (energy_j + shared_j[:, None, None, None]) / sample_worth(widths)[:, None] ** _ENERGY_POWER
+    by_width = problem.server_cycles(widths)
+    shared_j = (server_j(expected_count * by_width) + idle_power_w * deadlines_s[:, None]) / expected_count
+    badness = (energy_j + shared_j[:, None, :, None]) / sample_worth(widths)[:, None] ** _ENERGY_POWER
     best = badness.argmin(axis=2)
     energy_j = np.take_along_axis(energy_j, best[:, :, None], axis=2)[:, :, 0]
     samples = batches[:, None] * sample_worth(widths)[best]
 
     more_j, more_samples = np.diff(energy_j, axis=1, prepend=0), np.diff(samples, axis=1, prepend=0)
     price = more_j.copy()
-    price[:, 0] += (server_j(expected_count + 0.5, server_s) - server_j(expected_count - 0.5, server_s))[
-        :, None
-    ]
+    each = by_width[best[:, 0]]
+    price[:, 0] += server_j((expected_count + 0.5) * each) - server_j((expected_count - 0.5) * each)
     # A device's steps must be taken in order, so none may look cheaper than the one before.
     price = np.maximum.accumulate(price / (np.maximum(more_samples, 1e-6) * priority), axis=1)
     order = price.reshape(len(deadlines_s), -1).argsort(axis=1, kind="stable")
@@ -99,11 +97,11 @@ def cheapest_plans(
     def running_sum(increments: Floats) -> Floats:
         return np.take_along_axis(increments.reshape(order.shape), order, axis=1).cumsum(axis=1)
 
-    count = (order < len(devices)).cumsum(axis=1)
-    total_j = running_sum(more_j) + server_j(count, server_s[:, None])
-    server_too_slow = (
-        count * problem.server_cycles_per_gradient > server.freq_max_hz * server_s[:, None] * 1.001
-    )
+    joining = np.zeros_like(more_j)
+    joining[:, 0] = each
+    server_cycles = running_sum(joining)
+    total_j = running_sum(more_j) + server_j(server_cycles)
+    server_too_slow = server_cycles > server.freq_max_hz * server_s[:, None] * 1.001
     total_j[server_too_slow | (total_j >= _INFEASIBLE_J / 2)] = np.inf
     total_samples = np.maximum(running_sum(more_samples), 1e-6)
     worth = steps * step_worth(total_samples)
@@ -122,7 +120,7 @@ def share_band(
     """
     total_hz, fleet = problem.scenario.channel.bandwidth_hz, problem.fleet
     bandwidth_hz = np.full(len(devices), total_hz / len(devices))
-    cycles, payload_bits = problem.cycles(devices, batch), problem.payload_bits(bits)
+    cycles, payload_bits = problem.cycles(devices, batch, bits), problem.payload_bits(bits)
     available_s, least_s = device_s - observation.delay_s[devices], cycles / fleet.freq_max_hz[devices]
     trial_hz = bandwidth_hz
     for _ in range(_BANDWIDTH_PASSES):

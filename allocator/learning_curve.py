@@ -1,4 +1,8 @@
-"""A power law fitted to the last stretch of the learning curve: log error = level − slope · log samples."""
+"""Power laws fitted to the learning curve: log error = level − slope · log samples.
+
+Curves flatten as they go, so one line follows the last stretch and says where the curve is. Another
+takes in the whole curve, and gives a slope that is steady enough to plan with.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,10 +11,10 @@ import numpy as np
 
 from joulefl.core.records import Floats
 
-#: A point's weight falls with this power of the samples seen since, because curves flatten as they go.
-_FORGETTING_POWER = 1.5
-_USUAL_SLOPE, _SLOPE_SPREAD = 0.55, 0.2
-_LEAST_SLOPE, _MOST_SLOPE = 0.15, 0.7
+#: For the two lines: a point's weight falls with this power of the samples seen since.
+_RECENT_FORGETTING, _WHOLE_FORGETTING = 0.9, 0.1
+_USUAL_SLOPE, _SLOPE_SPREAD = 0.95, 0.225
+_LEAST_SLOPE, _MOST_SLOPE = 0.15, 1.0
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,8 @@ class Fit:
 
 
 def no_points() -> Floats:
-    """Return the sums of an empty fit: Σw, Σwx, Σwy, Σwx², Σwxy."""
-    return np.zeros(5)
+    """Return the sums of two empty lines: Σw, Σwx, Σwy, Σwx², Σwxy."""
+    return np.zeros((2, 5))
 
 
 def with_point(sums: Floats, samples: float, log_error: float, variance: float) -> Floats:
@@ -34,18 +38,25 @@ def with_point(sums: Floats, samples: float, log_error: float, variance: float) 
 
 
 def aged(sums: Floats, samples_before: float, samples_now: float) -> Floats:
-    return sums * ((1 + samples_before) / (1 + samples_now)) ** _FORGETTING_POWER
+    ratio = (1 + samples_before) / (1 + samples_now)
+    return sums * [[ratio**_RECENT_FORGETTING], [ratio**_WHOLE_FORGETTING]]
 
 
 def fit(sums: Floats, samples: float) -> Fit | None:
-    """Return the weighted least-squares line at `samples`, its slope drawn toward the usual one."""
-    weight, sum_x, sum_y, sum_xx, sum_xy = sums.tolist()
-    if weight < 1e-9:
+    """Return the curve at `samples`, or None if it has no points."""
+    recent, whole = sums.tolist()
+    if recent[0] < 1e-9:
         return None
+    slope = _line(whole, samples, _USUAL_SLOPE).slope
+    here = _line(recent, samples, slope)
+    return Fit(here.log_error, here.spread, max(min(slope, _MOST_SLOPE), _LEAST_SLOPE))
+
+
+def _line(sums: list[float], samples: float, usual_slope: float) -> Fit:
+    """Return the weighted least-squares line at `samples`, its slope drawn toward the usual one."""
+    weight, sum_x, sum_y, sum_xx, sum_xy = sums
     mean_x, mean_y, prior = sum_x / weight, sum_y / weight, _SLOPE_SPREAD**-2
     precision = max(sum_xx - sum_x * mean_x, 0) + prior
-    slope = (sum_x * mean_y - sum_xy + prior * _USUAL_SLOPE) / precision
+    slope = (sum_x * mean_y - sum_xy + prior * usual_slope) / precision
     ahead = math.log1p(samples) - mean_x
-    spread = math.sqrt(1 / weight + ahead**2 / precision)
-    # Curves flatten, so a steep stretch just behind promises less than it seems to.
-    return Fit(mean_y - max(slope, 0) * ahead, spread, max(min(slope, _MOST_SLOPE), _LEAST_SLOPE))
+    return Fit(mean_y - max(slope, 0) * ahead, math.sqrt(1 / weight + ahead**2 / precision), slope)

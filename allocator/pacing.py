@@ -1,52 +1,33 @@
 """The pace: the effective samples a second that reach the target in time.
 
-Energy goes with the cube of the pace, so even effort is cheapest. The samples still needed come from a prior
-guess at first, and from the learning curve as the target nears.
+Energy goes with the cube of the pace, so even effort is cheapest: the samples that `forecast` still expects
+are spread over the time left.
 """
 
 import math
-from dataclasses import dataclass
 
-from joulefl.allocator import learning_curve
+from joulefl.allocator import forecast, learning_curve
 from joulefl.allocator.base import Problem
 from joulefl.allocator.learning_curve import Fit
 from joulefl.core.records import Feedback, Observation, Score, State
 from joulefl.core.settings.run import Targets
 
-#: The first guess: these samples for an error of `_USUAL_ERROR` or more, growing with a power of its inverse.
-_USUAL_SAMPLES, _USUAL_ERROR, _SAMPLES_POWER = 510.0, 0.1, 1.8
-#: The spread of an extrapolation, for each unit of log samples that it spans.
-_EXTRAPOLATION_SPREAD = 0.3
-#: Shares of the time allowed: the reserve, and the least that the samples to come are spread over.
-_RESERVE, _LEAST_HORIZON = 0.15, 0.24
-#: The curve may be too hopeful. So the pace always allows for this share more samples than have been seen,
-#: in the time left or in this share of the time allowed, whichever is longer.
-_UNFORESEEN, _UNFORESEEN_HORIZON = 0.27, 0.22
-#: Estimates are pooled until they hold this many samples. Beyond sampling noise, a curve wobbles this much.
-_POINT_SAMPLES, _WOBBLE = 64, 0.06
+#: The reserve: a share of the time allowed, and a number of the intervals between evaluations.
+_RESERVE, _RESERVE_INTERVALS = 0.015, 1.15
+#: The samples to come are spread over at least this share of the time allowed.
+_LEAST_HORIZON = 0.27
+#: The forecast may be too hopeful, so at least this share of the samples seen is always still to come.
+_UNFORESEEN = 0.39
+#: Past this multiple of the time allowed, haste no longer buys anything.
+_FAR_LATE = 1.3
 #: How far, in logs, the test error may lie from the validation error.
 _TEST_SPREAD = 0.06
+#: Estimates are pooled until they hold this many samples. Beyond sampling noise, a curve wobbles this much.
+_POINT_SAMPLES, _WOBBLE = 64, 0.06
 #: The policy rests once it is this many spreads past the target, and until it is under this many.
 _REST_SPREADS, _WAKE_SPREADS = 1.3, 0.3
 #: A point this many standard errors above the curve means that the data has changed.
 _DRIFT_SIGMAS = 3.5
-
-
-@dataclass(frozen=True)
-class _Confidence:
-    """How firmly the first guess is held."""
-
-    spread_per_sample: float
-    """The guess's spread, in logs, grows with the samples seen, so it gives way to the curve."""
-    steepest_slope: float
-    """A guess that would need the curve to fall faster than this is raised at once."""
-    allowance: float
-    """How far, in logs, the curve may run high without raising the pace, until the guess is half overdrawn.
-    Validation and test errors differ, and a wobbling curve meets its target early."""
-
-
-#: The guess was measured on the built-in MNIST task, where it is better than a noisy curve.
-_MEASURED, _UNKNOWN = _Confidence(0.0002, 1.1, 0.3), _Confidence(0.001, 0.8, 0.0)
 
 
 def start(targets: Targets) -> State:
@@ -68,35 +49,14 @@ def samples_per_s(problem: Problem, observation: Observation, state: State) -> f
 
 def _full_pace(problem: Problem, observation: Observation, state: State) -> float:
     targets, seen = observation.targets, state["seen"]
-    remaining = _remaining_samples(problem, targets, seen, _curve(state))
+    needed = forecast.needed_samples(problem, _error(problem, targets, targets.accuracy), seen, _curve(state))
+    remaining = max(needed - seen, _UNFORESEEN * seen, 1)
     within_s, elapsed_s = targets.within_s, observation.time_s - state["began_s"]
-    if elapsed_s > within_s:  # Late already: a sprint would buy nothing.
+    if elapsed_s > _FAR_LATE * within_s:
         return max((seen - state["seen_at_start"]) / elapsed_s, 2 * remaining / within_s)
-    # The target is only seen to be met at an evaluation, on average half an interval later.
-    unseen_s = min(problem.scenario.evaluation.every_rounds * targets.latency_s / 2, within_s / 5)
-    left_s = within_s - unseen_s - elapsed_s
-    foreseen = remaining / max(left_s - _RESERVE * within_s, _LEAST_HORIZON * within_s)
-    return max(foreseen, _UNFORESEEN * seen / max(left_s, _UNFORESEEN_HORIZON * within_s), 1 / within_s)
-
-
-def _remaining_samples(problem: Problem, targets: Targets, seen: float, curve: Fit | None) -> float:
-    target_error = _error(problem, targets, targets.accuracy)
-    strictness = max(_USUAL_ERROR / target_error, 1) if problem.ceiling == 1 else 1
-    guess = _USUAL_SAMPLES * strictness**_SAMPLES_POWER
-    log_needed = math.log(max(guess, (1 + _UNFORESEEN) * seen))
-    if curve:
-        task = problem.scenario.task
-        measured = task.dataset in ("mnist", "mnist-sample") and not (task.factory or task.classes)
-        confidence = _MEASURED if measured else _UNKNOWN
-        allowance = confidence.allowance * max(1 - (seen / guess / 1.5) ** 2, 0)
-        gap = curve.log_error - math.log(target_error) - allowance
-        log_needed = max(log_needed, math.log1p(seen) + gap / confidence.steepest_slope)
-        span = gap / curve.slope
-        variance = (curve.spread / curve.slope) ** 2 + (_EXTRAPOLATION_SPREAD * span) ** 2
-        guess_variance = min(confidence.spread_per_sample * seen, 1.0) ** 2
-        trust = guess_variance / (guess_variance + variance)
-        log_needed += trust * (math.log1p(seen) + span - log_needed)
-    return math.exp(log_needed) - seen
+    interval_s = problem.scenario.evaluation.every_rounds * targets.latency_s
+    reserve_s = _RESERVE * within_s + min(_RESERVE_INTERVALS * interval_s, within_s / 5)
+    return remaining / max(within_s - reserve_s - elapsed_s, _LEAST_HORIZON * within_s)
 
 
 def update(

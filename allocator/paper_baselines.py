@@ -56,7 +56,7 @@ class EqualRate(Policy):
         if not len(devices):
             return problem.nobody()
         bits, batch = problem.codec.nearest_width(settings.fixed_bits), min(settings.batches)
-        cycles = problem.cycles(devices, batch)
+        cycles = problem.cycles(devices, batch, bits)
         wanted_hz = np.broadcast_to(
             settings.fixed_freq_hz or cycles / (_COMPUTE_SHARE * limit_s), len(devices)
         )

@@ -107,9 +107,12 @@ class Prices:
 
 def planned_latency_s(problem: Problem, observation: Observation, plan: Decision) -> float:
     """Return the true latency (21) of a plan that is not empty."""
-    cycles, payload_bits = problem.cycles(plan.devices, plan.batch), problem.payload_bits(plan.bits)
+    cycles, payload_bits = (
+        problem.cycles(plan.devices, plan.batch, plan.bits),
+        problem.payload_bits(plan.bits),
+    )
     device_s = cost.device_time_s(cycles, plan.freq_hz, payload_bits, plan.rate_bps)
-    server_cycles = problem.server_cycles_per_gradient * len(plan.devices)
+    server_cycles = problem.server_cycles(plan.bits).sum()
     return cost.round_latency_s(
         device_s + observation.delay_s[plan.devices], server_cycles, plan.server_freq_hz
     )

@@ -13,7 +13,7 @@ from joulefl.core import cost
 from joulefl.core.progress import sample_worth, step_worth
 from joulefl.core.records import Decision, Floats, Ints, Observation
 
-MAX_BATCH = 256
+_MOST_BATCH = 256
 #: A payload this short fits in a packet or two, so fewer bits would save nothing.
 _SHORT_PAYLOAD_BITS = 16_000
 #: A device takes part if its least work fits in this share of the limit. The rest is room to repay overruns.
@@ -21,6 +21,8 @@ _FITS = 0.9
 #: Of the plans this near the best, the longest is taken: fewer rounds mean fewer bytes.
 _NEAR_BEST = 0.85
 _CANDIDATES = 24
+#: A debt shortens every round at once, but must be this many times as deep to cost a device its place.
+_PATIENCE = 8
 
 
 def plan_on_links(
@@ -45,8 +47,7 @@ def plan_on_links(
         )
 
     quickest_s = link_s(devices, widths[0]) + problem.cycles(devices, 1) / fleet.freq_max_hz[devices]
-    # A debt shortens every round at once, but must be eight times as deep before it costs a device its place.
-    fitting_s = _FITS * min(repaid_limit_s(limit_s, owed_s / 8), limit_s)
+    fitting_s = _FITS * min(repaid_limit_s(limit_s, owed_s / _PATIENCE), limit_s)
     most = int(np.clip(limit_s / 2 / gradient_s, 1, len(devices)))
     fits = quickest_s <= max(fitting_s - most * gradient_s, quickest_s.min())
     kept = np.sort(np.flatnonzero(fits)[np.argsort(-owed_samples[devices[fits]], kind="stable")[:most]])
@@ -60,7 +61,7 @@ def plan_on_links(
     spare_s = lengths_s[:, None, None] - link_s(devices, widths[:, None])
     idle_cycles = problem.cycles(devices, 0)
     room = (spare_s * fleet.freq_max_hz[devices] - idle_cycles) / (problem.cycles(devices, 1) - idle_cycles)
-    batches = np.clip(np.floor(room + 1e-6), 0, np.minimum(problem.samples[devices], MAX_BATCH)).astype(
+    batches = np.clip(np.floor(room + 1e-6), 0, np.minimum(problem.samples[devices], _MOST_BATCH)).astype(
         np.int64
     )
     best = (batches * sample_worth(widths)[:, None]).argmax(axis=1)

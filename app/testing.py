@@ -124,7 +124,7 @@ def _feedback(
     problem: Problem, emulator: LocalEmulator, seen: Observation, plan: Decision, samples: int
 ) -> Feedback:
     delivered = (plan.devices + seen.round) % 7 > 0
-    work = problem.work(seen, plan, int(delivered.sum()))
+    work = problem.work(seen, plan, delivered)
     bill, error = emulator.charge(problem.scenario, work), 0.9 / np.sqrt(1 + samples / 10)
     estimate = Score(1 - error, 256) if seen.round % 4 == 0 else None
     return Feedback(

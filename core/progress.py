@@ -4,7 +4,7 @@ from typing import Any
 
 #: The step at which a sample teaches half of what it would in a very small one: the critical batch size.
 CRITICAL_SAMPLES = 64.0
-_PENALTY_AT_ONE_BIT, _PENALTY_POWER = 0.014, 1.55
+_PENALTY_AT_ONE_BIT, _PENALTY_POWER = 0.04, 1.15
 
 
 def sample_worth(bits: Any) -> Any:

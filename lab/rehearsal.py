@@ -10,11 +10,12 @@ from joulefl.channel_emulator.local import LocalEmulator
 from joulefl.core import cost, rng
 from joulefl.core.codecs import make_codec
 from joulefl.core.progress import sample_worth, step_worth
-from joulefl.core.records import Bill, Decision, Feedback, Observation, Score, State, Work
+from joulefl.core.records import Bill, Decision, Emulator, Feedback, Observation, Score, State
 from joulefl.core.scenario import Scenario
 
 #: The accuracy after so many effective samples, in a given round.
 Curve = Callable[[float, int], float]
+_CHANGEABLE = ("accuracy", "msd_db", "latency_s")
 
 
 @dataclass(frozen=True)
@@ -42,38 +43,32 @@ def power_law(needed: float, accuracy: float = 0.9, power: float = 0.6) -> Curve
     return lambda samples, _: 1 - min(0.9, (1 - accuracy) * (max(samples, 1) / needed) ** -power)
 
 
-def rehearse(problem: Problem, curve: Curve) -> Iterator[Step]:
+def observe(emulator: Emulator, scenario: Scenario, number: int, time_s: float) -> Observation:
+    """Return what a policy sees of a round's direct links, and the targets then in force."""
+    channel, targets = emulator.channel(scenario, number, time_s), scenario.targets
+    changed = {name: scenario.changed(name, number, getattr(targets, name)) for name in _CHANGEABLE}
+    gain = channel.estimate.gain()
+    return Observation(number, time_s, targets.model_copy(update=changed), channel.online, gain, 0 * gain)
+
+
+def rehearse(
+    problem: Problem, curve: Curve, alter: Callable[[Observation], Observation] = lambda seen: seen
+) -> Iterator[Step]:
     """Yield `run.rounds` steps. Every gradient arrives, and estimates have their binomial noise."""
     scenario, policy, emulator = problem.scenario, make_policy(problem), LocalEmulator()
     state, time_s, samples = policy.start(), 0.0, 0.0
+    every = scenario.evaluation.every_rounds
     for number in range(1, scenario.run.rounds + 1):
-        channel = emulator.channel(scenario, number, time_s)
-        target = scenario.changed("accuracy", number, scenario.targets.accuracy)
-        targets = scenario.targets.model_copy(update={"accuracy": target})
-        gain = channel.actual.gain()
-        seen = Observation(number, time_s, targets, channel.online, gain, np.zeros(len(gain)))
+        seen = alter(observe(emulator, scenario, number, time_s))
         plan = policy.decide(seen, state)
-        bill = emulator.charge(scenario, _planned_work(problem, seen, plan))
+        ones = np.ones(len(plan.devices))
+        bill = emulator.charge(scenario, problem.work(seen, plan, ones > 0))
         time_s += bill.latency_s
         samples += step_worth(float(np.sum(plan.batch * sample_worth(plan.bits))))
         accuracy, size, estimate = curve(samples, number), scenario.evaluation.validation_samples, None
-        if number % scenario.evaluation.every_rounds == 0:
+        if every and number % every == 0:
             right = rng.generator(scenario.run.seed, "rehearsal", number).binomial(size, accuracy)
             estimate = Score(right / size, size)
-        ones = np.ones(len(plan.devices))
         feedback = Feedback(bill.latency_s, bill.energy_j, ones > 0, ones, estimate)
         state = policy.update(seen, plan, feedback, state)
         yield Step(seen, plan, bill, time_s, samples, accuracy, state)
-
-
-def _planned_work(problem: Problem, observation: Observation, plan: Decision) -> Work:
-    return Work(
-        decision=plan,
-        gain=observation.gain[plan.devices],
-        cycles=problem.cycles(plan.devices, plan.batch),
-        payload_bits=problem.payload_bits(plan.bits),
-        downlink_s=observation.delay_s[plan.devices],
-        server_cycles=problem.server_cycles_per_gradient * len(plan.devices),
-        ris_elements_on=0,
-        latency_limit_s=observation.targets.latency_s,
-    )

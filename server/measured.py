@@ -185,4 +185,4 @@ class MeasuredMedium:
         """Devices join a resumed run anew, and are measured anew."""
 
     def _new_fit(self, device: int) -> DeviceFit:
-        return DeviceFit(self._given.encode_cycles[device], self.problem.cycles_per_sample[device])
+        return DeviceFit(self._given.cycles(device, 0), self.problem.cycles_per_sample[device])

@@ -157,7 +157,7 @@ class JouleStrategy(Strategy):
         problem, observation, plan = self.problem, self._round.observation, self._round.decision
         harvest, chosen, number = self._round.harvest, plan.devices, observation.round
         assert harvest is not None
-        work = problem.work(observation, plan, int(harvest.delivered.sum()), harvest.payload_bits)
+        work = problem.work(observation, plan, harvest.delivered, harvest.payload_bits)
         work, bill = self.medium.settle(work, harvest.replies, self.roster.nodes, grid)
         for device, failure in harvest.failures.items():
             if failure == "error":  # It may have restarted and lost the scenario.

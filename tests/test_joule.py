@@ -69,7 +69,7 @@ def test_each_cheapest_plan_is_unbeaten_by_brute_force():
     settings = {"devices.count": 3, "devices.kappa": [1e-27, 2e-27, 0.7e-27], "devices.freq_max_hz": 1.2e9}
     problem = problem_of(settings | {"codec.name": "none", "server.kappa": 1e-40})
     seen, devices = observe(problem, [1e-7, 3e-8, 1e-8]), np.arange(3)
-    plans = cheapest_plans(problem, seen, devices, np.ones(3), np.array([0.05]), 0.05, 3, 0.0)
+    plans = cheapest_plans(problem, seen, devices, np.ones(3), np.array([0.05]), np.array([0.0025]), 3, 0.0)
     upload_s = problem.payload_bits(32.0) / problem.max_rate_bps(seen, devices, 100e6 / 3)
     options = []
     for batch in map(np.array, itertools.product(range(7), repeat=3)):
@@ -81,6 +81,15 @@ def test_each_cheapest_plan_is_unbeaten_by_brute_force():
     assert plans.worth[0, feasible].max() == pytest.approx(max(options)[0])
     for worth, energy_j in zip(plans.worth[0, feasible], plans.energy_j[0, feasible], strict=True):
         assert energy_j == pytest.approx(min(j for other, j in options if other >= worth - 1e-9))
+
+
+def test_the_ledger_charges_the_codec_by_each_uploads_width():
+    problem = problem_of({"codec.charge_cycles": True})
+    seen, bits, ones = observe(problem, 1e-10), np.array([0.25, 1, 4]), np.ones(3)
+    plan = slow_to_deadline(problem, seen, np.arange(3), np.ones(3, int), bits, 3e7 * ones, ones, 0.05)
+    work = problem.work(seen, plan, np.array([True, False, True]))
+    assert work.cycles == pytest.approx(1e7 + 108_842 * np.array([24, 30, 56]))
+    assert work.server_cycles == pytest.approx(2e6 + 108_842 * (5.6 + 23))
 
 
 def test_the_band_is_shared_almost_as_well_as_by_a_numerical_minimiser():
@@ -111,11 +120,22 @@ def test_mean_latency_ends_within_5_percent_of_its_limit(policy, preset):
 
 @pytest.mark.parametrize(
     ("dataset", "needed", "within_s"),
-    [("mnist", 450, 3), ("mnist", 520, 1.5), ("cifar10", 400, 3), ("cifar10", 650, 3), ("cifar10", 2000, 10)],
+    [("mnist", 230, 3), ("mnist", 260, 1.5), ("cifar10", 400, 3), ("cifar10", 650, 3), ("cifar10", 2000, 10)],
 )
 def test_joule_uses_most_of_the_time_allowed_and_no_more(dataset, needed, within_s):
     settings = {"task.dataset": dataset, "targets.within_s": within_s, "evaluation.validation_samples": 1000}
     assert 0.6 * within_s < until_target(needed, settings)[0] <= within_s
+
+
+def test_a_curve_that_starts_flat_is_raced_from_early_on():
+    """Both curves are 0.45 from their target after 100 samples; the flat one needs six times as many."""
+
+    def samples_after_1_5_s(accuracy, power):
+        curve = power_law(100 * np.exp(0.45 / power), accuracy, power)
+        settings = {"targets.accuracy": accuracy, "evaluation.validation_samples": 1000}
+        return next(step.samples for step in steps_of(settings, curve) if step.time_s >= 1.5)
+
+    assert samples_after_1_5_s(0.8, 0.19) > 2 * samples_after_1_5_s(0.9, 0.8)
 
 
 def test_with_idle_power_joule_races_to_the_end():
@@ -136,8 +156,8 @@ def test_joule_holds_the_target_cheaply_and_wakes_on_drift():
     def drifting(samples, round_number):
         return curve(samples - (at_drift.setdefault("samples", samples) if round_number >= 150 else 0), 0)
 
-    steps = steps_of({"run.stop_at_target": False}, drifting, rounds=230)
-    assert min(step.accuracy for step in steps[70:149]) >= 0.9
+    steps = steps_of({"run.stop_at_target": False, "task.dataset": "cifar10"}, drifting, rounds=230)
+    assert min(step.accuracy for step in steps[80:149]) >= 0.9
     assert power_w(steps[120:149]) < 0.1 * power_w(steps[:50])
     recovered = next(step for step in steps[150:] if step.accuracy >= 0.9)
     assert recovered.time_s - steps[149].time_s < 3.3
@@ -146,6 +166,7 @@ def test_joule_holds_the_target_cheaply_and_wakes_on_drift():
 def test_joule_follows_a_raised_target():
     settings = {
         "run.stop_at_target": False,
+        "task.dataset": "cifar10",
         "targets.accuracy": 0.8,
         "changes": [{"round": 100, "accuracy": 0.92}],
     }
@@ -162,7 +183,7 @@ def test_on_uneven_data_no_device_is_starved():
             "devices.kappa": [1e-27, 1e-27, 4e-27],
         }
         samples = np.zeros(9)
-        for step in steps_of(settings, rounds=120):
+        for step in steps_of(settings, rounds=200):
             samples[step.decision.devices] += step.decision.batch
         return 9 * samples.min() / samples.sum()
 

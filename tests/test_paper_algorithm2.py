@@ -68,7 +68,7 @@ def test_real_links_are_used_at_their_own_rates():
     assert sum(8 in plan.devices for plan in trace.plans) > sum(0 in plan.devices for plan in trace.plans)
 
 
-@pytest.mark.parametrize(("needed", "within_s"), [(500, 3.0), (300, 6.0), (1000, 6.0), (2000, 20.0)])
+@pytest.mark.parametrize(("needed", "within_s"), [(280, 3.0), (170, 6.0), (560, 6.0), (1100, 20.0)])
 def test_it_arrives_near_the_deadline_even_if_the_first_guess_is_wrong(needed, within_s):
     problems = [problem_of(overrides={"targets.within_s": within_s}, seed=seed) for seed in (100, 101, 102)]
     times_s = [sum(drive(problem, 800, curve(needed), until=0.9).latency_s) for problem in problems]
@@ -114,7 +114,7 @@ def test_a_higher_rate_learns_sooner():
 
 def test_it_rests_at_the_target_and_wakes_for_a_higher_one():
     changes = [{"round": 161, "accuracy": 0.9}]
-    trace = drive(problem_of(overrides={"targets.accuracy": 0.8, "changes": changes}), 280, curve(500))
+    trace = drive(problem_of(overrides={"targets.accuracy": 0.8, "changes": changes}), 280, curve(280))
     assert 0.8 < trace.accuracy[159] < 0.87
     assert sum(trace.energy_j[120:160]) < 0.05 * sum(trace.energy_j[:40])
     assert not all(len(plan.devices) for plan in trace.plans[120:160])

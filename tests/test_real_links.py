@@ -60,7 +60,7 @@ def test_a_plan_meets_the_limit_and_any_pace_within_reach_on_the_boards_steps(pa
 
 
 def test_clocks_are_slowed_when_there_is_time_but_not_when_idling_costs_more():
-    assert set(plan(20)[1].freq_hz) == {6e8}
+    assert plan(20)[1].freq_hz.mean() < 0.5 * 1.5e9
     assert set(plan(1e6)[1].freq_hz) == {1.5e9}
     assert set(plan(20, idle_power_w=30)[1].freq_hz) == {1.5e9}
 

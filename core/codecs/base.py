@@ -5,6 +5,8 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
+import numpy as np
+
 from joulefl.core.errors import PayloadError
 from joulefl.core.records import Vector
 from joulefl.core.settings.codec import CodecSettings
@@ -16,7 +18,7 @@ class Codec(ABC):
     Both ends know the length, the bits and the seed, so a payload holds none of them.
     """
 
-    #: Processor cycles for each weight, which `codec.charge_cycles` charges.
+    #: Processor cycles for each weight at 1 bit, which `codec.charge_cycles` charges.
     encode_cycles_per_weight: ClassVar[float] = 0.0
     decode_cycles_per_weight: ClassVar[float] = 0.0
     #: The bits a weight that policies choose among, ascending.
@@ -36,6 +38,14 @@ class Codec(ABC):
     def nearest_width(self, bits: float) -> float:
         """Return the bits a weight that this codec uses when asked for `bits`."""
         return min(self.widths, key=lambda width: abs(width - bits))
+
+    def encode_effort(self, bits: Any) -> Any:
+        """Return the cycles of encoding at a number or an array of widths, relative to those at 1 bit."""
+        return np.ones(np.shape(bits))
+
+    def decode_effort(self, bits: Any) -> Any:
+        """Return the same for decoding."""
+        return np.ones(np.shape(bits))
 
     @abstractmethod
     def payload_bits(self, bits: Any) -> Any:

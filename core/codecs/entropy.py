@@ -21,6 +21,9 @@ MIN_BYTES = 32
 #: Weights that share one λ.
 BLOCK = 4096
 _WHOLE_SHARE = 128
+#: Cycles a weight, from benchmarks/codec_quality.py. The work follows how many indices are not zero.
+_TIMED_BITS = (0.25, 0.5, 1, 2, 4, 8)
+_ENCODE_CYCLES, _DECODE_CYCLES = (24, 25, 30, 45, 56, 59), (5.6, 7.6, 11, 17, 23, 28)
 
 # A payload's first byte is 8 times its width, plus its attempt. Width 0 means frames.
 _ATTEMPTS = 8
@@ -45,13 +48,18 @@ class EntropyCodec(Codec):
     of weights carries its own.
     """
 
-    # Measured at 1 bit a weight. Lower rates cost less and higher ones more: see docs/codecs.md.
     encode_cycles_per_weight = 30.0
     decode_cycles_per_weight = 11.0
     widths = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 
     def nearest_width(self, bits: float) -> float:
         return min(max(bits, MIN_BITS), MAX_BITS)
+
+    def encode_effort(self, bits: Any) -> Any:
+        return np.interp(bits, _TIMED_BITS, _ENCODE_CYCLES) / self.encode_cycles_per_weight
+
+    def decode_effort(self, bits: Any) -> Any:
+        return np.interp(bits, _TIMED_BITS, _DECODE_CYCLES) / self.decode_cycles_per_weight
 
     def payload_bits(self, bits: Any) -> Any:
         return 8 * budget_bytes(self.weights, bits)

@@ -11,6 +11,14 @@ from joulefl.core.plugins import blame, defined_at, load_object
 from joulefl.core.records import Vector
 from joulefl.core.settings.codec import CodecSettings
 
+_PASSED_ON = (
+    "widths",
+    "encode_cycles_per_weight",
+    "decode_cycles_per_weight",
+    "encode_effort",
+    "decode_effort",
+)
+
 
 class PluginCodec(Codec):
     """The class that `codec.name` names."""
@@ -26,7 +34,7 @@ class PluginCodec(Codec):
             )
         with blame("the codec", self._where):
             self._codec = kind(settings, sizes)
-        for name in ("widths", "encode_cycles_per_weight", "decode_cycles_per_weight"):
+        for name in _PASSED_ON:
             setattr(self, name, getattr(self._codec, name))
 
     def nearest_width(self, bits: float) -> float:

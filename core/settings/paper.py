@@ -19,7 +19,7 @@ class Paper(Section):
     """The batch sizes that Algorithm 2 chooses among. Algorithm 1 and the baselines take the smallest."""
     solver: Annotated[Literal["exact", "greedy"], Folded] = "exact"
     """How Algorithm 2 picks devices, bits and batch: exact, or the published greedy search."""
-    samples_guess: Annotated[float, Field(ge=1, le=1e12)] = 500.0
+    samples_guess: Annotated[float, Field(ge=1, le=1e12)] = 280.0
     """A first guess at the samples that the target needs. The learning curve corrects it."""
     pace: Annotated[float, Field(ge=0.01, le=100)] = 1.05
     """Without targets.rate, Algorithm 2 aims to finish in targets.within_s divided by this."""
