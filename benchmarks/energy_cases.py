@@ -12,17 +12,24 @@ class Case:
     preset: str
     settings: Settings
     rivals: tuple[str, ...]
-    samples_guess: float = 550
+    samples_guess: float = 320
     """The effective samples that the first plan to be tried delivers in the time allowed."""
-    least_devices: tuple[int, ...] = (1,)
-    """A plan is tuned for each of these: on uneven data, more devices teach more than their samples say."""
+    tuning_share: float = 1.0
+    """The share of the tuning seeds that it uses. Long runs get fewer."""
     variants: dict[str, Settings] = field(default_factory=dict)
     """Further contenders, by their settings. They are not tuned."""
 
 
+_PLAIN = {
+    "optimizer.centre_filters": False,
+    "optimizer.smoothing": 0,
+    "optimizer.whiten": False,
+    "task.blend_norms": False,
+}
 _ABLATIONS = {
     "joule, uniform codec": {"codec.name": "uniform"},
     "joule, equal weights": {"optimizer.combine": "equal"},
+    "joule, plain Adam": _PLAIN,
     "joule, free estimate": {"evaluation.source": "training"},
     "paper, entropy codec": {
         "policy.name": "paper",
@@ -38,7 +45,7 @@ CASES = {
         "`headline`, codec cycles charged", "headline", {"codec.charge_cycles": True}, ("paper",)
     ),
     "pi-fleet": Case("`pi-fleet`", "pi-fleet", {}, ("paper", "fixed")),
-    "mixed-fleet": Case("`mixed-fleet`", "mixed-fleet", {}, ("fixed", "oort"), least_devices=(1, 8)),
+    "mixed-fleet": Case("`mixed-fleet`", "mixed-fleet", {}, ("fixed", "oort"), samples_guess=600),
     "fast": Case("`headline` in 1.5 s", "headline", {"targets.within_s": 1.5}, ("fixed",)),
     "slow": Case("`headline` in 10 s", "headline", {"targets.within_s": 10}, ("fixed",)),
     "fashion": Case(
@@ -46,13 +53,14 @@ CASES = {
         "headline",
         {"task.dataset": "fashion-mnist", "targets.accuracy": 0.8, "run.rounds": 300},
         ("fixed",),
-        samples_guess=1900,
+        samples_guess=1600,
     ),
     "strict": Case(
         "`headline`, 97% in 30 s",
         "headline",
         {"targets.accuracy": 0.97, "targets.within_s": 30},
         ("fixed",),
-        samples_guess=4500,
+        samples_guess=4200,
+        tuning_share=0.4,
     ),
 }

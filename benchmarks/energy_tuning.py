@@ -7,26 +7,25 @@ Training runs then show which pace arrives in time, and which learning rate is b
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
 from energy_cases import Case, Settings
 
 from joulefl.core.loader import load_scenario
-from joulefl.core.settings.run import Targets
 from joulefl.lab.outcome import spent
 from joulefl.lab.rehearsal import cnn_problem, power_law, rehearse
 
 FIRST_SEED = 100
-_LEARNING_RATES = (0.001, 0.0022)
-_DEVICES, _BATCHES = (2, 3, 4, 5, 6, 7, 8, 9, 12, 16), (1, 2, 3, 4, 6, 8)
+_RATES = [{"optimizer.learning_rate": rate} for rate in (0.001, 0.0015, 0.0022)]
+_DEVICES, _BATCHES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12), (1, 2, 3, 4, 6, 8)
 _BITS, _DEADLINE_SHARES = (0.25, 0.5, 1.0), (1.0, 0.85, 0.72, 0.6, 0.45)
 _NINE_IN_TEN = statistics.NormalDist().inv_cdf(0.9)
 
 Summaries = list[dict[str, Any]]
-#: Yields the settings that it wants run, is sent each one's summaries, and returns its choice.
-Search = Generator[list[Settings], list[Summaries], Settings]
+#: Yields the settings that it wants run, is sent each one's summaries, and returns its choices.
+Search = Generator[list[Settings], list[Summaries], dict[str, Settings]]
 
 
 @dataclass(frozen=True)
@@ -56,48 +55,52 @@ def price(case: Case, settings: Settings) -> PricedPlan:
     return PricedPlan(settings, samples / time_s, energy_j / samples)
 
 
-def search(case: Case, policy: str, plans: list[PricedPlan], thorough: bool) -> Search:
-    """Return the cheapest settings that are in time, or else the least late.
-
-    Other learning rates are tried for `paper`, for `fixed` on headline, and in a `thorough` search for all.
-    """
-    targets = load_scenario(case.preset, case.settings).targets
-    rates = [{"optimizer.learning_rate": rate} for rate in _LEARNING_RATES]
-    rates = [{}, *rates] if thorough or policy == "paper" or (case.variants and policy == "fixed") else [{}]
+def search(case: Case, policy: str, plans: list[PricedPlan]) -> Search:
+    """Return, by label, the cheapest settings that are in time, or else the least late."""
+    within_s = load_scenario(case.preset, case.settings).targets.within_s
     if plans:
-        return (yield from _search_plans(case, plans, rates, targets, passes=3 if thorough else 1))
+        return (yield from _search_plans(policy, plans, case.samples_guess / within_s, within_s))
     if policy == "paper":
-        paces = (3.0,) if case.preset == "pi-fleet" else (0.8, 0.95)
-        grid = [rate | {"policy.paper.pace": pace} for pace in paces for rate in rates]
-    else:
-        steps = ((1, 0.01), (2, 0.01), (2, 0.003))
-        grid = [
-            {"policy.plan.batch": 1, "task.local_steps": n, "task.local_learning_rate": r} for n, r in steps
-        ]
-    grid = [{"policy.name": policy} | settings for settings in grid]
-    results = yield grid
-    # These two need only be in time on average, which is the cheaper bar.
-    ranks = [(max(_mean(runs, 0) / targets.within_s, 1), _mean(runs, 1)) for runs in results]
-    return grid[ranks.index(min(ranks))]
+        return (yield from _search_paces(case, within_s))
+    grid = [
+        {"policy.name": policy, "policy.plan.batch": 1, "task.local_steps": n, "task.local_learning_rate": r}
+        for n, r in ((1, 0.01), (2, 0.01), (2, 0.003))
+    ]
+    return {policy: grid[_cheapest((yield grid), time_power=0)]}
 
 
-def _search_plans(
-    case: Case, plans: list[PricedPlan], rates: list[Settings], targets: Targets, passes: int
-) -> Search:
+def _search_plans(policy: str, plans: list[PricedPlan], first_pace: float, within_s: float) -> Search:
     """Run a plan, then take the cheapest whose pace would have been in time nine times in ten."""
-    branches = [(_picker(plans, least), rate) for least in case.least_devices for rate in rates]
-    chosen = [pick(case.samples_guess / targets.within_s) for pick, _ in branches]
-    for _ in range(passes):
-        results = yield [plan.settings | rate for plan, (_, rate) in zip(chosen, branches, strict=True)]
-        outlooks = []
-        for tried, (pick, rate), runs in zip(chosen, branches, results, strict=True):
-            pace = tried.samples_per_s * _nine_in_ten_s(runs) / targets.within_s
-            plan = pick(pace)
-            energy_j = _mean(runs, 1) * plan.joules_per_sample / tried.joules_per_sample
-            outlooks.append((max(pace / plan.samples_per_s, 1), energy_j, plan, rate))
-        chosen = [outlook[2] for outlook in outlooks]
-    _, _, plan, rate = min(outlooks, key=lambda outlook: outlook[:2])
-    return plan.settings | rate
+    tried = _cheapest_plan(plans, first_pace)
+    results = yield [tried.settings | rate for rate in _RATES]
+    best = _cheapest(results, time_power=0)
+    plan = _cheapest_plan(plans, tried.samples_per_s * _nine_in_ten_s(results, best) / within_s)
+    return {policy: plan.settings | _RATES[best]}
+
+
+def _search_paces(case: Case, within_s: float) -> Search:
+    """Time goes inversely with the pace. Where idling costs most, the quickest pace is also the cheapest."""
+    races = case.preset == "pi-fleet"
+    grid = [
+        {"policy.name": "paper", "policy.paper.pace": pace} | rate
+        for pace in ((2.0, 5.0) if races else (1.0,))
+        for rate in _RATES
+    ]
+    results = yield grid
+    best = _cheapest(results, time_power=0 if races else 2)
+    if races:
+        return {"paper": grid[best]}
+    times_s = {"paper": _nine_in_ten_s(results, best), "paper, in time on average": _mean(results[best], 0)}
+    return {
+        label: grid[best] | {"policy.paper.pace": round(time_s / within_s, 2)}
+        for label, time_s in times_s.items()
+    }
+
+
+def _cheapest(results: list[Summaries], time_power: float) -> int:
+    """Return which runs cost least at equal times, if joules go inversely with this power of the time."""
+    costs = [_mean(runs, 1) * _mean(runs, 0) ** time_power for runs in results]
+    return costs.index(min(costs))
 
 
 def _mean(runs: Summaries, column: int) -> float:
@@ -105,18 +108,17 @@ def _mean(runs: Summaries, column: int) -> float:
     return statistics.fmean(spent(run)[column] for run in runs)
 
 
-def _nine_in_ten_s(runs: Summaries) -> float:
-    """Return the time that nine runs in ten keep, under a log-normal fit."""
-    logs = [math.log(spent(run)[0]) for run in runs]
-    return math.exp(statistics.fmean(logs) + _NINE_IN_TEN * statistics.stdev(logs))
+def _nine_in_ten_s(results: list[Summaries], index: int) -> float:
+    """Return the time that nine runs in ten keep, under log-normal fits that share one spread."""
+    logs = [[math.log(spent(run)[0]) for run in runs] for runs in results]
+    spread = math.sqrt(statistics.fmean(map(statistics.variance, logs)))
+    return math.exp(statistics.fmean(logs[index]) + _NINE_IN_TEN * spread)
 
 
-def _picker(plans: list[PricedPlan], least_devices: int) -> Callable[[float], PricedPlan]:
-    """Return what gives the cheapest plan that keeps a pace, or else the fastest."""
-    broad = [plan for plan in plans if plan.settings["policy.plan.devices"] >= least_devices]
-    fastest = max(broad, key=lambda plan: plan.samples_per_s)
-    return lambda pace: min(
-        (plan for plan in broad if plan.samples_per_s >= pace),
+def _cheapest_plan(plans: list[PricedPlan], pace: float) -> PricedPlan:
+    """Return the cheapest plan that keeps a pace, or else the fastest."""
+    return min(
+        (plan for plan in plans if plan.samples_per_s >= pace),
         key=lambda plan: plan.joules_per_sample,
-        default=fastest,
+        default=max(plans, key=lambda plan: plan.samples_per_s),
     )
