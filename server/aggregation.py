@@ -102,6 +102,8 @@ def _decode(problem: Problem, reply: TrainReply, bits: float, seed: int) -> tupl
     except PayloadError:
         return "malformed"
     # The squared norm also catches finite values whose squares would overflow inside the optimizer.
+    # einsum, unlike @, wakes no BLAS threads, which would then spin.
     with np.errstate(over="ignore", invalid="ignore"):
-        finite = np.isfinite(gradient @ gradient + buffers @ buffers + np.float32(reply.loss_rms))
+        squares = np.einsum("i,i", gradient, gradient) + np.einsum("i,i", buffers, buffers)
+        finite = np.isfinite(squares + np.float32(reply.loss_rms))
     return (gradient, buffers) if finite else "non-finite"

@@ -70,8 +70,8 @@ class GlobalModel:
 
         from joulefl.tasks.threads import one_thread
 
-        change, direction = torch.zeros(len(gradient)), torch.from_numpy(gradient)
-        with one_thread():
+        with one_thread():  # Any other thread would then spin, on a core that a simulated device wants.
+            change, direction = torch.zeros(len(gradient)), torch.from_numpy(gradient)
             if self._shaping:
                 self._shaping.gradient(direction)
             self._optimize(change, direction, size)

@@ -18,7 +18,7 @@ class Update:
     buffers: Vector
     loss_rms: float
     metric: float
-    """On the first batch, before any step."""
+    """On the first batch, before any step. It may be NaN unless `evaluation.source` is "training"."""
 
 
 class Trainer(ABC):

@@ -25,6 +25,9 @@ from joulefl.tasks.threads import one_thread
 _CPU_CHUNK, _GPU_CHUNK = 32, 2048
 #: Below this a gradient runs on one thread.
 _ONE_THREAD_CYCLES = 1e9
+#: Once glibc has freed a block this large, it keeps smaller ones, and no longer returns each gradient's
+#: memory to the system only to fault it in again. See M_MMAP_THRESHOLD in mallopt(3).
+_HEAP_BYTES = 30 << 20
 
 
 def make_torch_trainer(scenario: Scenario) -> "TorchTrainer":
@@ -49,6 +52,7 @@ class TorchTrainer(Trainer):
 
     def __init__(self, scenario: Scenario, task: Task) -> None:
         self._scenario, self._task, self._seed = scenario, task, scenario.run.seed
+        np.empty(_HEAP_BYTES, np.uint8)
         self._is_built_in = self._is_tried = not scenario.task.factory
         self._model = self._build(scenario.run.device)
         self._initial = self._model.values()
@@ -98,6 +102,11 @@ class TorchTrainer(Trainer):
     def _blame(self, what: str) -> AbstractContextManager[None]:
         return nullcontext() if self._is_built_in else self._task.blame(what)
 
+    def _fetch(self, samples: Part, model: FlatModule) -> tuple[Any, Any]:
+        """The built-in CNN is faster with its channels last. A user's model may not allow that."""
+        inputs, targets = samples.fetch(model.flat.device)
+        return inputs.to(memory_format=torch.channels_last) if self._is_built_in else inputs, targets
+
     def initial_values(self) -> Vector:
         return self._initial
 
@@ -119,14 +128,14 @@ class TorchTrainer(Trainer):
             self._blame(f"training on a batch of {batch}"),
         ):
             for step, drawn in enumerate(draws):
-                inputs, targets = shard[drawn].fetch(model.flat.device)
+                inputs, targets = self._fetch(shard[drawn], model)
                 model.norms.warm(model_steps * steps + step)
                 outputs = model.module(inputs)
                 loss = task.loss(outputs, targets)
                 gradient = model.gradient(loss)
                 total = gradient if total is None else total + gradient
                 squares += self._mean_square_loss(outputs, targets, batch, loss.item())
-                if step == 0:
+                if step == 0 and self._scenario.evaluation.source == "training":
                     metric = float(task.metric(moved(outputs, "cpu"), moved(targets, "cpu")))
                 if step < steps - 1:
                     model.flat[: self.layout.weights].sub_(gradient, alpha=settings.local_learning_rate)
@@ -161,9 +170,7 @@ class TorchTrainer(Trainer):
             torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
         ):
             for start in range(0, len(samples), chunk):
-                inputs, answers = samples[start : start + chunk].fetch(model.flat.device)
-                if self._is_built_in:
-                    inputs = inputs.to(memory_format=torch.channels_last)
+                inputs, answers = self._fetch(samples[start : start + chunk], model)
                 outputs.append(moved(model.module(inputs), "cpu"))
                 targets.append(moved(answers, "cpu"))
         return joined(outputs), joined(targets)

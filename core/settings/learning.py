@@ -14,7 +14,7 @@ class Optimizer(Section):
 
     name: Annotated[Literal["adam", "sgd", "momentum", "adagrad", "fedavg"], Folded] = "adam"
     """One of torch's optimizers; or fedavg, which takes the mean of the devices' local models."""
-    learning_rate: Positive = 0.0015
+    learning_rate: Positive = 0.0018
     """The step size."""
     momentum: Decay = 0.5
     """Adam's first decay factor, which falls in rounds of over reference_samples; or SGD's momentum."""
