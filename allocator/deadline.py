@@ -19,6 +19,14 @@ def repaid_limit_s(limit_s: float, owed_s: float) -> float:
     return max(limit_s - owed_s / _REPAYMENT_ROUNDS, limit_s / 2)
 
 
+def one_sample_s(problem: Problem, observation: Observation, devices: Ints, sharing: float) -> Floats:
+    """Return how soon each device could deliver one sample, with so many `sharing` the band."""
+    bits, share_hz = problem.codec.widths[0], problem.scenario.channel.bandwidth_hz / sharing
+    upload_s = problem.payload_bits(bits) / problem.max_rate_bps(observation, devices, share_hz)
+    compute_s = problem.cycles(devices, 1, bits) / problem.fleet.freq_max_hz[devices]
+    return observation.delay_s[devices] + compute_s + upload_s
+
+
 def slow_to_deadline(
     problem: Problem,
     observation: Observation,

@@ -4,11 +4,11 @@ import numpy as np
 
 from joulefl.allocator import pacing
 from joulefl.allocator.base import Policy
-from joulefl.allocator.deadline import repaid_limit_s, slow_to_deadline
+from joulefl.allocator.deadline import one_sample_s, repaid_limit_s, slow_to_deadline
 from joulefl.allocator.joule_plans import Plans, cheapest_plans, share_band
 from joulefl.allocator.real_links import plan_on_links
 from joulefl.core.progress import sample_worth, step_worth
-from joulefl.core.records import Decision, Feedback, Floats, Ints, Observation, State
+from joulefl.core.records import Decision, Feedback, Floats, Observation, State
 
 #: Where the candidate deadlines lie between the longest allowed (0) and the shortest possible (1), in logs.
 _DEADLINE_SPACING = np.linspace(0, 1, 11) ** 1.6
@@ -53,7 +53,7 @@ class Joule(Policy):
         longest_s = repaid_limit_s(observation.targets.latency_s, state["Z"])
         count = min(state["count"] or max(pace * longest_s, 1), len(devices))
         priority = np.minimum(1 + state["owed"][devices], _MOST_PRIORITY)
-        quickest_s = self._quickest_s(observation, devices, count)
+        quickest_s = one_sample_s(problem, observation, devices, count)
         if len(devices) > _MOST_CANDIDATES:  # Far more than one step of the optimizer can use.
             cheap = quickest_s * problem.fleet.kappa[devices] / priority
             kept = np.sort(np.argpartition(cheap, _MOST_CANDIDATES)[:_MOST_CANDIDATES])
@@ -83,17 +83,6 @@ class Joule(Policy):
         bandwidth_hz = share_band(problem, observation, chosen, batch, bits, deadline_s - server_s[deadline])
         weight = batch * sample_worth(bits)
         return slow_to_deadline(problem, observation, chosen, batch, bits, bandwidth_hz, weight, deadline_s)
-
-    def _quickest_s(self, observation: Observation, devices: Ints, count: float) -> Floats:
-        """Return the time in which each device could deliver one sample."""
-        problem = self.problem
-        rate_bps = problem.max_rate_bps(observation, devices, problem.scenario.channel.bandwidth_hz / count)
-        compute_s = problem.cycles(devices, 1, problem.codec.widths[0]) / problem.fleet.freq_max_hz[devices]
-        return (
-            observation.delay_s[devices]
-            + compute_s
-            + problem.payload_bits(problem.codec.widths[0]) / rate_bps
-        )
 
     def update(self, observation: Observation, decision: Decision, feedback: Feedback, state: State) -> State:
         problem, limit_s = self.problem, observation.targets.latency_s

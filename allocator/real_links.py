@@ -8,7 +8,7 @@ and what is left to choose is how much they compute, and how fast.
 import numpy as np
 
 from joulefl.allocator.base import Problem
-from joulefl.allocator.deadline import repaid_limit_s, slow_to_deadline
+from joulefl.allocator.deadline import one_sample_s, repaid_limit_s, slow_to_deadline
 from joulefl.core import cost
 from joulefl.core.progress import sample_worth, step_worth
 from joulefl.core.records import Decision, Floats, Ints, Observation
@@ -46,7 +46,7 @@ def plan_on_links(
             observation, devices, 0
         )
 
-    quickest_s = link_s(devices, widths[0]) + problem.cycles(devices, 1) / fleet.freq_max_hz[devices]
+    quickest_s = one_sample_s(problem, observation, devices, len(devices))
     fitting_s = _FITS * min(repaid_limit_s(limit_s, owed_s / _PATIENCE), limit_s)
     most = int(np.clip(limit_s / 2 / gradient_s, 1, len(devices)))
     fits = quickest_s <= max(fitting_s - most * gradient_s, quickest_s.min())

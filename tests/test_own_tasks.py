@@ -101,7 +101,8 @@ def folders(tmp_path):
 
 
 def test_a_device_validates_and_tests_on_samples_that_it_never_trains_on(folders):
-    trainer = make_trainer(scenario("on_devices", {"task.data_dir": folders[0].parent}))
+    settings = {"task.data_dir": folders[0].parent, "evaluation.source": "training"}
+    trainer = make_trainer(scenario("on_devices", settings))
     values, scored = trainer.initial_values(), load_object(f"{TASKS}:SCORED")
     assert [trainer.samples(device) for device in range(3)] == [80, 40, 0]
     trainer.train(values, 1, 1, 1000, 0)
