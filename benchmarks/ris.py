@@ -15,7 +15,7 @@ from joulefl.channel_emulator.local import LocalEmulator
 from joulefl.core.codecs import make_codec
 from joulefl.core.cost import make_fleet, per_device
 from joulefl.core.loader import load_scenario
-from joulefl.core.records import Observation, Work
+from joulefl.core.records import Observation
 
 SEEDS, ROUNDS = range(10), range(1, 21)
 CNN_WEIGHTS, CNN_BUFFERS = 108_842, 168
@@ -45,9 +45,7 @@ def rounds(overrides, seed):
 def round_energy_j(policy, seen):
     problem = policy.problem
     plan = policy.plan_for(seen, np.arange(len(seen.gain)), policy.start())
-    cycles, payload_bits = problem.cycles(plan.devices, plan.batch), problem.payload_bits(plan.bits)
-    server_cycles = problem.server_cycles_per_gradient * len(plan.devices)
-    work = Work(plan, seen.gain, cycles, payload_bits, seen.delay_s, server_cycles, 0, seen.targets.latency_s)
+    work = problem.work(seen, plan, np.ones(len(plan.devices), bool))
     return LocalEmulator().charge(problem.scenario, work).energy_j
 
 
