@@ -107,12 +107,6 @@ class Prices:
 
 def planned_latency_s(problem: Problem, observation: Observation, plan: Decision) -> float:
     """Return the true latency (21) of a plan that is not empty."""
-    cycles, payload_bits = (
-        problem.cycles(plan.devices, plan.batch, plan.bits),
-        problem.payload_bits(plan.bits),
-    )
-    device_s = cost.device_time_s(cycles, plan.freq_hz, payload_bits, plan.rate_bps)
-    server_cycles = problem.server_cycles(plan.bits).sum()
-    return cost.round_latency_s(
-        device_s + observation.delay_s[plan.devices], server_cycles, plan.server_freq_hz
-    )
+    work = problem.work(observation, plan, np.ones(len(plan.devices), bool))
+    device_s = cost.device_time_s(work.cycles, plan.freq_hz, work.payload_bits, plan.rate_bps)
+    return cost.round_latency_s(device_s + work.downlink_s, work.server_cycles, plan.server_freq_hz)

@@ -48,8 +48,8 @@ class EntropyCodec(Codec):
     of weights carries its own.
     """
 
-    encode_cycles_per_weight = 30.0
-    decode_cycles_per_weight = 11.0
+    encode_cycles_per_weight = float(_ENCODE_CYCLES[_TIMED_BITS.index(1)])
+    decode_cycles_per_weight = float(_DECODE_CYCLES[_TIMED_BITS.index(1)])
     widths = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 
     def nearest_width(self, bits: float) -> float:
