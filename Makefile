@@ -10,6 +10,9 @@ ARGS ?=
 REQUIREMENTS := $(wildcard deploy/requirements/*.txt) pyproject.toml
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+# An editable install hooks imports at run time. Editors and mypy need a plain path as well.
+SHOW_SOURCE := $(BIN)/python -c 'import pathlib, sysconfig; \
+	pathlib.Path(sysconfig.get_path("purelib"), "joulefl-src.pth").write_text(str(pathlib.Path("src").resolve()))'
 
 .PHONY: run test test-slow lint client
 
@@ -25,8 +28,8 @@ test-slow: $(VENV)/.has-dev
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	.ci/as-installed "$(abspath $(BIN))/mypy" joulefl
-	.ci/as-installed "$(abspath $(BIN))/lint-imports" --no-cache
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # For a device: no plotting or server libraries.
 client: $(VENV)/.has-torch
@@ -47,8 +50,10 @@ endif
 
 $(VENV)/.has-joulefl: $(VENV)/.has-torch $(REQUIREMENTS)
 	$(INSTALL) --editable .
+	@$(SHOW_SOURCE)
 	@touch $@
 
 $(VENV)/.has-dev: $(VENV)/.has-torch $(REQUIREMENTS)
 	$(INSTALL) --editable ".[dev]"
+	@$(SHOW_SOURCE)
 	@touch $@ $(VENV)/.has-joulefl

@@ -8,14 +8,14 @@ from joulefl.core.plugins import load_object
 
 #: Each built-in policy's name, and what makes it from a `Problem`.
 POLICIES = {
-    "joule": "joulefl.allocator.joule:Joule",
+    "joule": "joulefl.allocator.joule.policy:Joule",
     "paper": "joulefl.allocator.paper:make_paper",
-    "equal-rate": "joulefl.allocator.paper_baselines:EqualRate",
-    "fixed-sb": "joulefl.allocator.paper_baselines:FixedSchedule",
-    "random-joint": "joulefl.allocator.paper_baselines:make_random_joint",
-    "fixed": "joulefl.allocator.rivals:Fixed",
-    "oort": "joulefl.allocator.oort:Oort",
-    "fedavg": "joulefl.allocator.rivals:FedAvg",
+    "equal-rate": "joulefl.allocator.paper.baselines:EqualRate",
+    "fixed-sb": "joulefl.allocator.paper.baselines:FixedSchedule",
+    "random-joint": "joulefl.allocator.paper.baselines:make_random_joint",
+    "fixed": "joulefl.allocator.rivals.fixed:Fixed",
+    "oort": "joulefl.allocator.rivals.oort:Oort",
+    "fedavg": "joulefl.allocator.rivals.fixed:FedAvg",
 }
 
 

@@ -17,8 +17,8 @@ from shelf import run_joulefl
 from throttle import Link
 
 from joulefl.core.loader import load_scenario
-from joulefl.server.folder import read_summary
-from joulefl.server.hooks import Line
+from joulefl.server.callbacks.base import Line
+from joulefl.server.runs.folder import read_summary
 
 LIMIT_S = 0.4
 SLOWED_DEVICE, SLOWED_AFTER, ADAPT_ROUNDS = 1, 25, 70

@@ -13,8 +13,8 @@ from throttle import Link
 from joulefl.core.credentials import load_credentials
 from joulefl.core.scenario import Scenario
 from joulefl.lab.served import serve
-from joulefl.server.hooks import Hook, Line
-from joulefl.server.provision import provision
+from joulefl.server.callbacks.base import Hook, Line
+from joulefl.server.security.provision import provision
 from joulefl.server.strategy import JouleStrategy
 
 #: Each link's rate, and its delay in each direction.

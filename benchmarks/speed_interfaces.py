@@ -13,7 +13,7 @@ from typing import Any
 from speed_features import EVERY_DEVICE, LIGHT, UNSCORED, round_cost
 from speed_measure import Rows, command_s, duration, isolated, seconds
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 
 #: What the runtimes are timed on: a label, the settings and how many rounds.
 JOBS = (("LMS", LIGHT, 300), ("the CNN", UNSCORED | EVERY_DEVICE, 40))

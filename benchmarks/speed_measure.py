@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
-from joulefl.server.hooks import Hook, Line
+from joulefl.server.callbacks.base import Hook, Line
 
 T = TypeVar("T")
 Rows = Iterable[Sequence[object]]

@@ -151,7 +151,7 @@ def report(scratch: Path) -> Rows:
 def _write_long_run(folder: Path, rounds: int, devices: int) -> None:
     from pydantic_core import to_json
 
-    from joulefl.server.folder import read_rounds
+    from joulefl.server.runs.folder import read_rounds
 
     settings = {
         "policy.name": "fedavg",

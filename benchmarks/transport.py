@@ -17,15 +17,15 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 os.environ["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"] = "1"
 
 from joulefl.client.stream import Device
 from joulefl.core.credentials import load_credentials
 from joulefl.lab.grid import InProcessGrid
 from joulefl.server.flower_compat import claim_identity
-from joulefl.server.provision import provision
-from joulefl.server.stream import StreamGrid
+from joulefl.server.security.provision import provision
+from joulefl.server.transport.stream import StreamGrid
 
 # isort: split
 # These import Flower, so they come after joulefl, which switches its telemetry off.

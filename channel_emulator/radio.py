@@ -23,7 +23,7 @@ OUTAGE, PROBES = 0.05, 4000
 def make_model(scenario: Scenario) -> ChannelModel:
     """Return the channel model that the scenario names."""
     if scenario.channel.trace:
-        from joulefl.channel_emulator.trace import TraceModel  # Only a log needs pandas.
+        from joulefl.channel_emulator.trace.model import TraceModel  # Only a log needs pandas.
 
         return TraceModel(scenario)
     if scenario.channel.model != "abg":

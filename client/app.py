@@ -8,7 +8,7 @@ from pathlib import Path
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from joulefl.client.instruments import Instruments
+from joulefl.client.hardware.instruments import Instruments
 from joulefl.client.worker import Worker
 from joulefl.core.errors import InputError, PayloadError
 from joulefl.core.messages import RECORD, Fields, Hello, Setup, TestRequest, TrainRequest

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from joulefl.client.instruments import Instruments
+from joulefl.client.hardware.instruments import Instruments
 from joulefl.client.replica import Replica
 from joulefl.core import rng
 from joulefl.core.codecs import make_codec

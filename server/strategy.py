@@ -19,22 +19,22 @@ from joulefl.core.records import Decision, Emulator, Feedback, Floats, Observati
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.run import Targets
 from joulefl.server.aggregation import Harvest, aggregate, read_replies
+from joulefl.server.callbacks.base import Line
 from joulefl.server.downlink import Downlink
 from joulefl.server.evaluation import Evaluation
 from joulefl.server.flower_compat import claim_identity
-from joulefl.server.hooks import Line
-from joulefl.server.lines import cost_fields
-from joulefl.server.medium import EmulatedMedium
 from joulefl.server.model import GlobalModel
+from joulefl.server.network.emulated import EmulatedMedium
 from joulefl.server.problem import make_problem
 from joulefl.server.referee import Referee
 from joulefl.server.roster import Roster
-from joulefl.server.totals import Totals
+from joulefl.server.runs.record import cost_fields
+from joulefl.server.runs.totals import Totals
 from joulefl.tasks import make_trainer
 from joulefl.tasks.base import Trainer
 
 if TYPE_CHECKING:
-    from joulefl.server.measured import MeasuredMedium
+    from joulefl.server.network.measured import MeasuredMedium
 
 log = logging.getLogger(__name__)
 
@@ -207,7 +207,7 @@ class JouleStrategy(Strategy):
         self, grid: Grid, num_rounds: int | None = None, on_round: Callable[[Line], None] | None = None
     ) -> Result:
         """Run inside a Flower app of your own, with no run folder. The model is the scenario's task."""
-        from joulefl.server.job import run_rounds
+        from joulefl.server.loop import run_rounds
 
         result = Result()
         for line in run_rounds(self, grid, num_rounds or self.scenario.run.rounds):
@@ -241,7 +241,7 @@ class JouleStrategy(Strategy):
 
 def _make_medium(problem: Problem, emulator: Emulator) -> "EmulatedMedium | MeasuredMedium":
     if problem.scenario.network.real:
-        from joulefl.server.measured import MeasuredMedium
+        from joulefl.server.network.measured import MeasuredMedium
 
         return MeasuredMedium(problem)
     return EmulatedMedium(problem, emulator)

@@ -22,9 +22,9 @@ def main(grid: Grid, context: Context) -> None:
     # Devices import this file too, and have none of the server's libraries.
     from joulefl.core.loader import load_scenario, parse_overrides
     from joulefl.lab.report import write_report
-    from joulefl.server.console import describe
-    from joulefl.server.folder import new_folder
-    from joulefl.server.job import Job
+    from joulefl.server.callbacks.console import describe
+    from joulefl.server.loop import Job
+    from joulefl.server.runs.folder import new_folder
 
     source, assignments, out = (str(context.run_config[key]) for key in ("scenario", "set", "out"))
     overrides = {"run.reply_timeout_s": REPLY_TIMEOUT_S} | parse_overrides(shlex.split(assignments))

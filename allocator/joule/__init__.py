@@ -1,0 +1,1 @@
+"""The default policy: its plans, what it measures, and its pace."""

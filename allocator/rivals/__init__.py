@@ -1,0 +1,1 @@
+"""What `joule` is measured against, besides the papers."""

@@ -1,0 +1,1 @@
+"""Replay a measured log as a channel."""

@@ -1,0 +1,1 @@
+"""A real board: its clock, meters, calibration and checks."""

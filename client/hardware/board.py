@@ -1,0 +1,67 @@
+"""What a board says of itself: its model, its throttling and temperature, and its Wi-Fi signal."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from joulefl.client.hardware.polling import output_of
+
+#: The low bits of ``vcgencmd get_throttled``, which hold now. Sixteen places up, they have held since boot.
+THROTTLING = {1: "under-voltage", 2: "frequency capped", 4: "throttled", 8: "soft temperature limit"}
+
+
+def _text(file: Path) -> str:
+    """Return the text of a file that many machines lack."""
+    with suppress(OSError):
+        return file.read_text(errors="replace").strip("\0 \n")
+    return ""
+
+
+def model(root: Path) -> str:
+    """Return the board's name, such as "Raspberry Pi 4 Model B Rev 1.4", or "" if it has no device tree."""
+    return _text(root / "sys/firmware/devicetree/base/model")
+
+
+def is_raspberry_pi(root: Path) -> bool:
+    return model(root).startswith("Raspberry Pi")
+
+
+def _firmware(*query: str) -> int:
+    """Return the number in an answer such as ``throttled=0x50005`` or ``frequency(48)=1500345728``."""
+    return int(output_of(["vcgencmd", *query]).partition("=")[2], 0)
+
+
+def throttled_mask() -> int:
+    return _firmware("get_throttled")
+
+
+def real_clock_hz() -> float:
+    """Return the clock as the firmware measures it. Unlike cpufreq's, it shows throttling."""
+    return float(_firmware("measure_clock", "arm"))
+
+
+def throttling_causes(mask: int) -> str:
+    return ", ".join(cause for bit, cause in THROTTLING.items() if mask & bit)
+
+
+def temperature_c(root: Path) -> float | None:
+    text = _text(root / "sys/class/thermal/thermal_zone0/temp")
+    return int(text) / 1000 if text else None
+
+
+def signal_dbm(root: Path) -> float | None:
+    """Return the level of the strongest connected Wi-Fi interface, or None if there is none."""
+    # Each line: name, status, link quality, level. An interface without statistics has level 0 or -256.
+    levels = re.findall(r"^\s*\S+: +\w{4} +\d+\.? +(-\d+)", _text(root / "proc/net/wireless"), re.MULTILINE)
+    return max((float(level) for level in levels if level != "-256"), default=None)
+
+
+def nominal_clock_hz(root: Path) -> float | None:
+    """Return the clock in /proc/cpuinfo, which is all that a virtual machine shows. Arm kernels give none."""
+    found = re.search(r"^cpu MHz\s*: ([\d.]+)", _text(root / "proc/cpuinfo"), re.MULTILINE)
+    return 1e6 * round(float(found[1])) if found else None
+
+
+def available_memory_bytes(root: Path) -> int | None:
+    found = re.search(r"^MemAvailable: +(\d+) kB", _text(root / "proc/meminfo"), re.MULTILINE)
+    return 1024 * int(found[1]) if found else None

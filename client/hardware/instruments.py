@@ -1,0 +1,115 @@
+"""A device's hardware, as the client uses it: set the clock for a round's work, and say what it read."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from joulefl.client.hardware import board
+from joulefl.client.hardware.clock import Clock
+from joulefl.client.hardware.meters import Meter, Metered, open_meter
+from joulefl.client.hardware.polling import Poller
+
+log = logging.getLogger(__name__)
+
+#: How old a reading of the throttling or the Wi-Fi signal may be. Both ask the firmware, which is slow.
+STATUS_PERIOD_S = 1.0
+
+
+class Instruments:
+    """The clock and the meter of one device. With neither, it measures and reports nothing."""
+
+    def __init__(
+        self, clock: Clock | None = None, meter: Meter | None = None, root: Path = Path("/")
+    ) -> None:
+        self.clock = clock
+        self.meter = meter
+        self.root = root
+        self._reported: Metered | None = None
+        self.status: dict[str, float] = {}
+        self.has_throttled = 0
+        """The causes of throttling that were seen, as a mask."""
+        self._clock_is_fixed = False
+        self._signal: tuple[float, float | None] = (-STATUS_PERIOD_S, None)
+        self._mention_fixed_clock()
+
+    def describe(self) -> dict[str, Any]:
+        """Return what the server is told on joining, which also starts the meter's count anew."""
+        self._reported = None
+        return {"freq_steps_hz": self.clock.steps_hz} if self.clock else {}
+
+    def set_clock(self, freq_hz: float) -> None:
+        """Run at the board's next step at or above `freq_hz` from now on, if we may."""
+        if self.clock:
+            self.clock.set(freq_hz)
+            self._mention_fixed_clock()
+
+    @contextmanager
+    def working(self, freq_hz: float) -> Iterator[dict[str, float]]:
+        """Run the body at `freq_hz`. The readings that this yields are filled in when the body ends.
+
+        `energy_j` covers the `metered_s` since the last readings, waiting and radio included, so that a run's
+        readings add up to what the board drew. `work_energy_j` is the body's part of it.
+        """
+        readings: dict[str, float] = {}
+        self.set_clock(freq_hz)
+        before = self.meter.read() if self.meter else Metered()
+        yield readings
+        readings |= self.status
+        if self.clock and (got_hz := self.clock.current_hz()):
+            readings["freq_hz"] = min(got_hz, readings.get("freq_hz", got_hz))
+        if self.meter:
+            after = self.meter.read()
+            since, self._reported = after - (self._reported or before), after
+            if since.time_s > 0:
+                work_j = (after - before).energy_j
+                readings |= {"energy_j": since.energy_j, "metered_s": since.time_s, "work_energy_j": work_j}
+
+    def signal_dbm(self) -> float | None:
+        """Return the Wi-Fi signal, if the device has one."""
+        if time.monotonic() - self._signal[0] >= STATUS_PERIOD_S:
+            self._signal = (time.monotonic(), board.signal_dbm(self.root))
+        return self._signal[1]
+
+    def poll_status(self) -> None:
+        """Read a Raspberry Pi's temperature and throttling, and its real clock while it is throttled."""
+        temperature_c = board.temperature_c(self.root)
+        status = {} if temperature_c is None else {"temperature_c": temperature_c}
+        try:
+            status["throttled"] = mask = board.throttled_mask() & 0xF
+            if mask:
+                status["freq_hz"] = board.real_clock_hz()
+        finally:
+            self.status = status
+        if mask & ~self.has_throttled:
+            self.has_throttled |= mask
+            log.warning("The board is slowed down: %s.", board.throttling_causes(mask))
+
+    def _mention_fixed_clock(self) -> None:
+        if self.clock and self.clock.problem and not self._clock_is_fixed:
+            self._clock_is_fixed = True
+            message = "Cannot set the clock (%s), so it counts as fixed. `joulefl doctor` has the fix."
+            log.warning(message, self.clock.problem)
+
+
+def wants_clock(option: bool | None, root: Path) -> bool:
+    """Unless --clock or --no-clock says otherwise, only a Raspberry Pi's clock is set."""
+    return board.is_raspberry_pi(root) if option is None else option
+
+
+@contextmanager
+def open_instruments(
+    clock: bool | None = None, meter: str | None = None, root: Path = Path("/")
+) -> Iterator[Instruments]:
+    """Open what the options ask for, and keep the slow instruments read in the background."""
+    with ExitStack() as stack:
+        found = None if meter is None else open_meter(meter, root)
+        if found:
+            stack.enter_context(closing(Poller("the meter", found.poll, found.period_s)))
+        held = stack.enter_context(closing(Clock(root))) if wants_clock(clock, root) else None
+        instruments = Instruments(held, found, root)
+        if board.is_raspberry_pi(root):
+            stack.enter_context(closing(Poller("the throttling", instruments.poll_status, STATUS_PERIOD_S)))
+        yield instruments

@@ -1,0 +1,1 @@
+"""What watches a run: the console, Prometheus, and edits of the scenario file."""

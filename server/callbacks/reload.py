@@ -1,0 +1,86 @@
+"""Change a live run's targets by editing its scenario file."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from joulefl.core.errors import InputError
+from joulefl.core.loader import load_scenario
+from joulefl.core.scenario import Scenario
+from joulefl.server.callbacks.base import Hook, Line
+from joulefl.server.runs.folder import SCENARIO, read_scenario
+
+if TYPE_CHECKING:
+    from joulefl.server.strategy import JouleStrategy
+
+log = logging.getLogger(__name__)
+
+
+class TargetReload(Hook):
+    """Reads the scenario again between rounds, at most once in `every_s`, and applies edits of its targets.
+
+    An edit counts once two reads in a row agree: an editor may empty a file before it writes it, and an
+    empty scenario is a valid one.
+    """
+
+    def __init__(
+        self, source: str | Path, overrides: Mapping[str, Any] | None = None, every_s: float = 0.5
+    ) -> None:
+        self._source, self._overrides, self._every_s = source, overrides, every_s
+        self._read_at = time.monotonic()
+        self._original = load_scenario(source, overrides)
+        self._last_read: Scenario | str = self._original
+        self._handled: Scenario | str = self._original
+        self._targets: dict[str, Any] = {}
+
+    def start(self, strategy: JouleStrategy) -> None:
+        """Apply what was edited while the run was stopped, without undoing its past `changes`."""
+        scenario = strategy.scenario
+        past = (change for change in scenario.changes if change.round <= strategy.totals.rounds)
+        scheduled = {name for change in past for name in change.model_dump(exclude_none=True)}
+        self._targets = strategy.targets.model_dump() | scenario.targets.model_dump(include=scheduled)
+        self._apply(strategy, self._original)
+
+    def after_round(self, strategy: JouleStrategy, line: Line) -> None:
+        if time.monotonic() - self._read_at < self._every_s:
+            return
+        self._read_at = time.monotonic()
+        previous, self._last_read = self._last_read, self._read()
+        if self._last_read != previous or previous == self._handled:
+            return
+        self._handled = previous
+        if isinstance(previous, str):
+            log.warning("Keeping the targets as they are: %s", previous)
+            return
+        if _with_targets_of(self._original, previous) != self._original:
+            log.warning("%s: only edits of [targets] apply to a run in progress", self._source)
+        self._apply(strategy, previous)
+
+    def _read(self) -> Scenario | str:
+        """Return the scenario as it is now, or what is wrong with it."""
+        try:
+            return load_scenario(self._source, self._overrides)
+        except (InputError, OSError) as error:
+            return str(error)
+
+    def _apply(self, strategy: JouleStrategy, scenario: Scenario) -> None:
+        edits = {name: value for name, value in scenario.targets if value != self._targets[name]}
+        self._targets |= edits
+        strategy.targets = strategy.targets.model_copy(update=edits)
+        for name, value in edits.items():
+            log.info("targets.%s is %s from round %d on", name, value, strategy.totals.rounds + 1)
+
+
+def resumed(scenario: Scenario, folder: Path) -> Scenario:
+    """Return `scenario` with the targets that the run in `folder` began with, so that it can be resumed."""
+    if not (folder / SCENARIO).is_file():
+        return scenario
+    return _with_targets_of(read_scenario(folder), scenario)
+
+
+def _with_targets_of(donor: Scenario, scenario: Scenario) -> Scenario:
+    return scenario.model_copy(update={"targets": donor.targets})

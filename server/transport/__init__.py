@@ -1,0 +1,1 @@
+"""Flower's stream, behind a `Grid`."""

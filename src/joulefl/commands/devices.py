@@ -1,0 +1,98 @@
+"""The commands doctor and calibrate, and the hardware options that they share with client."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from joulefl.commands.options import ScenarioArgument, SetOption
+from joulefl.core.errors import InputError
+from joulefl.core.files import write_atomically
+
+app = typer.Typer()
+
+#: A calibration whose check is further off than this gets a warning.
+_TOLERANCE = 0.2
+
+ClockOption = Annotated[
+    bool | None,
+    typer.Option("--clock/--no-clock", help="Set the processor's clock. Default: only on a Raspberry Pi."),
+]
+MeterOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KIND",
+        help="Measure energy: pmic, ina219, ina226, ina260, rapl, or 'command:PROGRAM ARGUMENTS' that prints "
+        "watts.",
+    ),
+]
+SystemRootOption = Annotated[
+    Path,
+    typer.Option(metavar="DIR", exists=True, file_okay=False, help="Where to find sys/ and proc/."),
+]
+
+
+@app.command()
+def doctor(
+    server: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The server to try.")] = None,
+    credentials: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="This device's credentials.")
+    ] = None,
+    clock: ClockOption = None,
+    meter: MeterOption = None,
+    system_root: SystemRootOption = Path("/"),
+) -> None:
+    """Check that this device is fit to be a client. It changes nothing, and exits with 1 if a check fails."""
+    from joulefl.client.hardware.doctor import examine
+
+    failed = False
+    for finding in examine(server, credentials, clock, meter, system_root):
+        failed |= finding.status == "FAIL"
+        print(f"{finding.status:<5} {finding.subject:<12} {finding.detail}", flush=True)
+        if finding.fix:
+            print(f"{'':<18} Fix: {finding.fix}")
+    raise typer.Exit(int(failed))
+
+
+@app.command()
+def calibrate(
+    scenario: ScenarioArgument = "mnist",
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The profile to write.")] = Path("profile.toml"),
+    force: Annotated[bool, typer.Option("--force", help="Replace that file if it exists.")] = False,
+    task: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:NAME", help="Your own task, in the place of the scenario's."),
+    ] = None,
+    data_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="This device's data.")] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0.1, max=3600, help="How long to time the task, and to read the meter.")
+    ] = 15.0,
+    assignments: SetOption = None,
+    clock: ClockOption = None,
+    meter: MeterOption = None,
+    system_root: SystemRootOption = Path("/"),
+) -> None:
+    """Measure this device on a scenario's task, and write a profile for devices.profile."""
+    from joulefl.core.loader import load_scenario, parse_overrides
+
+    own = {"task.factory": task, "task.data_dir": data_dir}
+    given = parse_overrides(assignments or ()) | {key: value for key, value in own.items() if value}
+    loaded = load_scenario(scenario, given)
+    if (out.exists() and not out.is_file()) or not out.parent.is_dir():
+        raise InputError(f"--out {out}: name a file in a folder that exists")
+    if out.exists() and not force:
+        raise InputError(f"{out} exists already: name another file with --out, or replace it with --force")
+    from joulefl.client.hardware import calibration
+    from joulefl.client.hardware.instruments import open_instruments
+
+    with open_instruments(clock, meter, system_root) as instruments:
+        result = calibration.calibrate(loaded, instruments, seconds)
+    print(result.to_toml())
+    write_atomically(out.resolve(), result.to_toml().encode())
+    print("| Unseen batch | Predicted ms | Measured ms | Error |\n| --- | --- | --- | --- |")
+    for check in result.checks:
+        times = f"{1e3 * check.predicted_s:.2f} | {1e3 * check.measured_s:.2f}"
+        print(f"| {check.batch} | {times} | {check.error:+.0%} |")
+    if any(abs(check.error) > _TOLERANCE for check in result.checks):
+        print("\nThe fit is poor. Stop other programs, or give it more --seconds.")
+    print(f"\nWrote {out}. Name it in a scenario as devices.profile.")

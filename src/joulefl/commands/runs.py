@@ -1,0 +1,67 @@
+"""The commands run and init."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from joulefl.commands.options import (
+    OutOption,
+    ResumeOption,
+    ScenarioArgument,
+    SeedOption,
+    SetOption,
+    scenario_from,
+)
+from joulefl.core.errors import InputError
+from joulefl.core.files import write_atomically
+
+app = typer.Typer()
+
+
+@app.command()
+def run(
+    source: ScenarioArgument = "mnist",
+    assignments: SetOption = None,
+    seed: SeedOption = None,
+    out: OutOption = None,
+    resume: ResumeOption = False,
+) -> None:
+    """Train in one process, and write a run folder."""
+    scenario = scenario_from(source, assignments, seed)
+    from joulefl.server.runs.folder import RunFolder, latest_folder, new_folder
+
+    if out is None:
+        out = latest_folder(Path("runs"), scenario) if resume else new_folder(Path("runs"), Path(source).stem)
+    RunFolder(out, scenario, resume)  # Refuse a folder before torch's slow import.
+    from joulefl.lab import simulation
+    from joulefl.server.callbacks.console import ProgressBar, describe
+
+    try:
+        with ProgressBar() as bar:
+            result = simulation.run(scenario, out=out, resume=resume, hooks=[bar])
+    except KeyboardInterrupt:
+        typer.echo(f"Interrupted. To continue, repeat the command with --resume --out {out}", err=True)
+        raise typer.Exit(130) from None
+    except OSError as error:
+        error.add_note(f"with --resume --out {out}")
+        raise
+    typer.echo(describe(result.summary, out))
+
+
+@app.command()
+def init(
+    preset: Annotated[str, typer.Argument(help="The preset to start from.")] = "mnist",
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = Path("scenario.toml"),
+) -> None:
+    """Write a commented scenario file to start from."""
+    from joulefl.core.describe import commented_scenario
+
+    text = commented_scenario(preset)
+    if out.exists():
+        raise InputError(f"{out} exists already: name another file with --out")
+    try:
+        write_atomically(out, text.encode())
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}") from None
+    typer.echo(f"Wrote {out}. Edit it, then: joulefl run {out}")

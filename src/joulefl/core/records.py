@@ -1,0 +1,202 @@
+"""The records that cross boundaries. Arrays are in SI units, and a gain is a linear power gain.
+
+An array "over the fleet" has one entry for each device, in the order of `Devices.all_names`. An array
+"over the chosen" lines up with `Decision.devices`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
+from zlib import crc32
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from joulefl.core.scenario import Scenario
+    from joulefl.core.settings.run import Targets
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+Complexes = NDArray[np.complex128]
+#: A model's values, or a gradient, as one flat array.
+Vector = NDArray[np.float32]
+#: All that a policy remembers: numbers and arrays by name, so that a checkpoint can hold it.
+State = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Links:
+    """Complex amplitude gains from each device to the access point."""
+
+    direct: Complexes
+    """[device]"""
+    cascade: Complexes | None = None
+    """[device, RIS element]: both hops through each element of every surface."""
+
+    def gain(self, reflection: Complexes | None = None) -> Floats:
+        """Return the power gains over the fleet, given each RIS element's reflection coefficient."""
+        if self.cascade is None or reflection is None:
+            return np.abs(self.direct) ** 2
+        return np.abs(self.direct + self.cascade @ reflection) ** 2
+
+
+@dataclass(frozen=True)
+class Channel:
+    """The radio's state in one round."""
+
+    online: Bools
+    actual: Links
+    estimate: Links
+    """What the allocator is told. It equals `actual` unless estimates are stale or noisy."""
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """What Algorithm 1 needs to know of a strongly convex task, at its optimum."""
+
+    hessians: Floats
+    """[device, weight, weight]"""
+    noise_covariances: Floats
+    """[device, weight, weight]: of one sample's gradient, before quantization."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What a policy knows when it plans a round. Arrays are over the fleet."""
+
+    round: int
+    time_s: float
+    targets: Targets
+    """The targets now in force, which may differ from the scenario's first ones."""
+    online: Bools
+    gain: Floats
+    delay_s: Floats
+    """Time that a chosen device loses whatever it is asked: the model's way down, a real link's delay."""
+    uplink_bps: Floats | None = None
+    """On a real network, each link's own rate. Then `gain` means nothing and no bandwidth is shared."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A round's plan. Arrays are over the chosen."""
+
+    devices: Ints
+    """Indices into the fleet, ascending. It may be empty."""
+    bits: Floats
+    batch: Ints
+    """Samples in each local step."""
+    freq_hz: Floats
+    bandwidth_hz: Floats
+    rate_bps: Floats
+    weight: Floats
+    """Each gradient's share of the mean, up to a common factor."""
+    server_freq_hz: float
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the chosen devices and the server really did. The ledger needs nothing else."""
+
+    decision: Decision
+    gain: Floats
+    """Over the chosen: the gain that each device set its transmit power for."""
+    cycles: Floats
+    payload_bits: Floats
+    downlink_s: Floats
+    server_cycles: float
+    ris_elements_on: int
+    latency_limit_s: float
+    """How long the round lasts if nobody was chosen."""
+
+
+@dataclass(frozen=True)
+class Bill:
+    """The time and energy of one round. Arrays are over the chosen."""
+
+    latency_s: float
+    tx_power_w: Floats
+    compute_energy_j: Floats
+    radio_energy_j: Floats
+    server_energy_j: float
+    idle_energy_j: float
+    ris_energy_j: float
+
+    @property
+    def energy_j(self) -> float:
+        """The whole system's energy."""
+        devices_j = float(self.compute_energy_j.sum() + self.radio_energy_j.sum())
+        return devices_j + self.server_energy_j + self.idle_energy_j + self.ris_energy_j
+
+
+@dataclass(frozen=True)
+class Score:
+    """A metric, and the number of samples behind it."""
+
+    value: float
+    samples: int
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A metric's state after some samples. Tallies merge into that of all their samples together."""
+
+    samples: int = 0
+    state: bytes = b""
+    """Sums and counts, which only the task's `Trainer` reads. It holds no label or output."""
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """What a policy learns once its round is over. Arrays are over the chosen."""
+
+    latency_s: float
+    energy_j: float
+    delivered: Bools
+    """Whose gradient reached the model."""
+    loss_rms: Floats
+    """The root mean square of each device's losses on its samples; NaN if it delivered nothing."""
+    estimate: Score | None = None
+    """The task's metric on validation data, in the rounds that measure it. Never the test metric."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a model lies in one `Vector`: the trainable weights, then the buffers."""
+
+    shapes: dict[str, tuple[int, ...]]
+    """The trainable tensors, in order."""
+    buffer_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Floating-point buffers, such as BatchNorm's statistics. They bypass the codec and the optimizer."""
+    kinds: dict[str, str] = field(default_factory=dict)
+    """What the module says each trainable tensor is: linear, convolution, recurrent, attention, embedding,
+    norm or bias. A tensor that it says nothing of is absent."""
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(int(np.prod(shape)) for shape in self.shapes.values())
+
+    @cached_property
+    def weights(self) -> int:
+        return sum(self.sizes)
+
+    @cached_property
+    def buffers(self) -> int:
+        return sum(int(np.prod(shape)) for shape in self.buffer_shapes.values())
+
+    @cached_property
+    def signature(self) -> str:
+        """A readable digest, equal for two models only if all their tensors have the same shapes."""
+        shapes = repr([[*map(tuple, part.values())] for part in (self.shapes, self.buffer_shapes)])
+        return f"{self.weights:,} weights in {len(self.shapes)} tensors (shapes {crc32(shapes.encode()):08x})"
+
+
+class Emulator(Protocol):
+    """The channel emulator, in this process or remote. It keeps no totals, so a retry charges nothing."""
+
+    def channel(self, scenario: Scenario, round_number: int, time_s: float) -> Channel: ...
+
+    def charge(self, scenario: Scenario, work: Work) -> Bill: ...

@@ -1,0 +1,75 @@
+"""One run in one process."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from joulefl.core.errors import InputError
+from joulefl.core.loader import load_scenario
+from joulefl.core.scenario import Scenario
+from joulefl.lab.grid_threads import simulated_devices
+from joulefl.server.callbacks.base import Hook, Line, Summary
+from joulefl.server.loop import Job
+from joulefl.server.runs.folder import read_rounds
+from joulefl.server.strategy import JouleStrategy
+
+
+@dataclass
+class Result:
+    """A finished run."""
+
+    summary: Summary
+    """The content of `summary.json`."""
+    folder: Path | None
+    _kept: list[Line] = field(repr=False)
+
+    @cached_property
+    def rounds(self) -> list[Line]:
+        """The lines of `rounds.jsonl`. With a folder, they are read on first use."""
+        return list(read_rounds(self.folder)) if self.folder else self._kept
+
+
+class _Keep(Hook):
+    def __init__(self) -> None:
+        self.lines: list[Line] = []
+
+    def after_round(self, strategy: JouleStrategy, line: Line) -> None:
+        self.lines.append(line)
+
+
+def run(
+    scenario: str | Path | Scenario = "mnist",
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    out: str | Path | None = None,
+    resume: bool = False,
+    hooks: Sequence[Hook] = (),
+    report: bool = True,
+) -> Result:
+    """Run a scenario, given as a TOML file or a preset.
+
+    Args:
+        overrides: Settings by dotted key, such as ``{"devices.count": 20}``.
+        seed: In the place of the scenario's `run.seed`, which is 0 unless set.
+        out: The run folder to write. With None, nothing is written.
+        resume: Continue from the checkpoint in `out`.
+        hooks: Called before, during and after the run.
+        report: Whether the folder gets its `report.html`.
+    """
+    if overrides or seed is not None or not isinstance(scenario, Scenario):
+        scenario = load_scenario(scenario, overrides, seed)
+    if resume and out is None:
+        raise InputError("resume needs the run folder, as out")
+    if scenario.network.real:
+        raise InputError("network.real needs real devices: use `joulefl server` and `joulefl client`")
+    folder, keep = None if out is None else Path(out).absolute(), _Keep()
+    with Job(scenario, folder, resume) as job, simulated_devices(scenario, job.strategy.trainer) as grid:
+        summary = job.run(grid, hooks if folder else [*hooks, keep])
+        if folder and report:
+            from joulefl.lab.report import write_report
+
+            write_report(folder)
+    return Result(summary, folder, keep.lines)

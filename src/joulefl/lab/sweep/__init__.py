@@ -1,0 +1,121 @@
+"""Compare policies, or sweep settings, on the same seeds: the same channels, data and initial weights."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from joulefl.core.errors import InputError
+from joulefl.core.files import write_atomically
+from joulefl.core.scenario import Scenario
+from joulefl.lab.batch import kept_summary, run_on
+from joulefl.lab.sweep.plan import MANIFEST, POLICY, Plan, make_plan, with_seed
+from joulefl.lab.sweep.results import Results, read_results
+from joulefl.lab.workers import open_workers
+from joulefl.server.runs.folder import SCENARIO
+
+log = logging.getLogger(__name__)
+
+
+def compare(
+    scenario: str | Path,
+    policies: Sequence[str],
+    *,
+    out: str | Path,
+    seeds: Sequence[int] = range(10),
+    overrides: Mapping[str, Any] | None = None,
+    jobs: int | None = None,
+    ray: str | None = None,
+) -> Results:
+    """Run each policy on each seed, at ``out/<policy>/<seed>/``. This is a `sweep` of `policy.name`."""
+    return sweep(scenario, {POLICY: policies}, out=out, seeds=seeds, overrides=overrides, jobs=jobs, ray=ray)
+
+
+def sweep(
+    scenario: str | Path,
+    vary: Mapping[str, Sequence[Any]],
+    *,
+    out: str | Path,
+    seeds: Sequence[int] = range(10),
+    overrides: Mapping[str, Any] | None = None,
+    jobs: int | None = None,
+    ray: str | None = None,
+) -> Results:
+    """Run every combination of the values in `vary` on each seed, and write the tables and the report.
+
+    Called again on the same folder, it keeps the finished runs and resumes the others.
+
+    Args:
+        scenario: A TOML file or a preset.
+        vary: The values of each dotted key, such as ``{"devices.count": [5, 10, 20]}``.
+        overrides: Settings that all the runs share.
+        jobs: Worker processes. The default is one for each core.
+        ray: The address of a Ray cluster to use in their place.
+    """
+    return run_plan(make_plan(scenario, vary, overrides or {}, seeds), Path(out), jobs, ray)
+
+
+def run_plan(plan: Plan, out: Path, jobs: int | None = None, ray: str | None = None) -> Results:
+    """Check the folder, the data and the plug-ins, and only then write and run anything."""
+    if any(scenario.network.real for scenario in plan.scenarios):
+        raise InputError("network.real needs real devices, and a comparison or a sweep only simulates")
+    _check_folder(plan, out)
+    runs = plan.runs(out.absolute())
+    left = [(scenario, folder) for scenario, folder in runs if not kept_summary(scenario, folder)]
+    with open_workers(len(left), jobs, ray) as workers:
+        one_of_each = {folder.parent: scenario for scenario, folder in left}
+        for _ in workers.each(_check_scenario, list(one_of_each.values())):
+            pass
+        with _locked(out):
+            write_atomically(
+                out / MANIFEST, plan.manifest.model_dump_json(indent=2, exclude_none=True).encode()
+            )
+            try:
+                run_on(workers, runs)
+            except KeyboardInterrupt:
+                log.warning("Stopped. Finished runs are kept, and the same command goes on from here.")
+                raise
+            except Exception:
+                _report(out)
+                raise
+            return _report(out)
+
+
+def _report(out: Path) -> Results:
+    from joulefl.lab.report.sweep import write_sweep_report
+
+    results = read_results(out)
+    write_sweep_report(results)
+    return results
+
+
+def _check_folder(plan: Plan, out: Path) -> None:
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file, not a folder")
+    if any(not entry.name.startswith(".") for entry in out.glob("*")) and not (out / MANIFEST).exists():
+        raise InputError(f"{out} is not empty, and holds no comparison or sweep: choose another folder")
+    for variant, scenario in zip(plan.manifest.variants, plan.scenarios, strict=True):
+        # Seeds that are not asked for now must not end up beside seeds of another scenario either.
+        stored = next((out / variant.folder).glob(f"[0-9]*/{SCENARIO}"), None)
+        if stored and stored.parent.name.isdecimal():
+            kept_summary(with_seed(scenario, int(stored.parent.name)), stored.parent)
+
+
+def _check_scenario(scenario: Scenario) -> None:
+    """Load the data, the trace and the plug-ins, in the worker that is about to need them."""
+    from joulefl.server.loop import Job
+
+    Job(scenario, None)
+
+
+def _locked(out: Path) -> AbstractContextManager[object]:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        return FileLock(out / ".lock", blocking=False).acquire()
+    except Timeout:
+        raise InputError(f"{out} is in use by another comparison or sweep") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {out}: {error.strerror}") from None

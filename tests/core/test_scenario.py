@@ -1,0 +1,142 @@
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from joulefl.core.describe import commented_scenario, reference_page
+from joulefl.core.errors import InputError
+from joulefl.core.loader import PRESETS, load_scenario, parse_overrides, setting_keys
+from joulefl.core.plugins import load_object
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_stored_scenario_and_an_init_file_both_equal_their_preset(preset, tmp_path):
+    scenario = load_scenario(preset)
+    for text in (scenario.to_toml(), commented_scenario(preset)):
+        (tmp_path / "s.toml").write_text(text, encoding="utf-8")
+        assert load_scenario(tmp_path / "s.toml") == scenario
+
+
+def test_uncommenting_every_default_of_an_init_file_changes_nothing(tmp_path):
+    text = re.sub(r"(?m)^# (\w+ = (?!\.\.\.).*)$", r"\1", commented_scenario("headline"))
+    assert tomllib.loads(text)["targets"]["latency_s"] == 0.05
+    (tmp_path / "s.toml").write_text(text, encoding="utf-8")
+    assert load_scenario(tmp_path / "s.toml") == load_scenario("headline")
+
+
+def test_the_settings_page_is_the_one_that_the_model_generates():
+    page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text(encoding="utf-8")
+    assert page.endswith(reference_page()), "run: python -m joulefl.core.describe docs/settings.md"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"devices.cont": 3}, "Did you mean devices.count?"),
+        ({"devics.count": 3}, "Did you mean devices.count?"),
+        ({"within_s": 3}, "Did you mean targets.within_s?"),
+        ({"policy": "paper"}, "Did you mean policy.name?"),
+        ({"policy.name": "jule"}, "did you mean joule?"),
+        ({"devices.count": 0}, "devices.count = 0"),
+        ({"devices.count": 10**6}, "10000"),
+        ({"devices.count": True}, "count cannot be true"),
+        ({"targets.accuracy": 90}, "write 0.9 for 90%"),
+        ({"targets.latency_s": float("nan")}, "targets.latency_s"),
+        ({"devices.freq_min_hz": 3e9}, "freq_min_hz is above freq_max_hz"),
+        ({"task.classes": [0, 1], "changes": [{"round": 2, "classes": [1, 2, 3]}]}, "as many classes"),
+        ({"task.classes": [0, 1], "changes": [{"round": 2, "classes": [2, 2, 3]}]}, "each once"),
+        ({"devices.profile": "~no-such-user/pi.toml"}, "no such file"),
+    ],
+)
+def test_bad_settings_are_named(overrides, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_scenario("mnist", overrides)
+
+
+@pytest.mark.parametrize("end", ["", "\r\n"])
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (r'channel.trace = "C:\Users\me\walk.csv"', r'"C:\Users\me\walk.csv" (write a path with /'),
+        (r'channel.trace = "logs\trace.csv"', r"channel.trace = 'logs\trace.csv': write a path with /"),
+        (r"task.data_dir = 'data\mnist'", "write a path with /"),
+        ("targets.accuracy = 0,95", "targets.accuracy = 0,95 (write a number with a decimal point"),
+        ("policy.name = \u201cpaper\u201d", "straight quotes"),
+        ("devices.count =\xa03", "no-break space"),
+        ("targets.within_s = 3 s", "(at line 2, column 22): targets.within_s = 3 s"),
+    ],
+)
+def test_a_line_typed_on_windows_is_quoted_with_its_fix(tmp_path, line, end, message):
+    (tmp_path / "s.toml").write_bytes(f"# Mine\r\n{line}{end}".encode("utf-8-sig"))
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_scenario(tmp_path / "s.toml")
+
+
+@given(
+    st.sampled_from(list(setting_keys())),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text("ab:.1", max_size=5)
+    | st.lists(st.integers(), max_size=2),
+)
+def test_any_value_is_refused_clearly_or_survives_storing(tmp_path_factory, key, value):
+    try:
+        scenario = load_scenario("mnist", {key: value})
+    except InputError:
+        return
+    path = tmp_path_factory.mktemp("stored") / "s.toml"
+    path.write_text(scenario.to_toml(), encoding="utf-8")
+    assert load_scenario(path) == scenario
+
+
+def test_a_file_as_windows_saves_it_and_people_type_it(tmp_path):
+    text = '[Devices]\r\nCount = 4\r\n\r\n[task]\r\ndataset = "Fashion_MNIST"\r\ndata-dir = "data"\r\n'
+    (tmp_path / "s.toml").write_bytes(text.encode("utf-8-sig"))
+    scenario = load_scenario(tmp_path / "s.toml")
+    assert (scenario.devices.count, scenario.task.dataset) == (4, "fashion-mnist")
+    assert scenario.task.data_dir == str(tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("[run]\nseed = 1".encode("utf-16"), "Save it as UTF-8"),
+        (b"[targets]\naccuracy = 0,9", "line 2"),
+        (b"[devices]\ncount = 1\nCount = 2", "devices.count is set twice"),
+        (b"", "the file is empty"),
+        (b'extends = "s.toml"', "extends itself"),
+        (b"[taget]\naccuracy = 0.9", "Did you mean targets.accuracy?"),
+    ],
+)
+def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, content, message):
+    (tmp_path / "s.toml").write_bytes(content)
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_scenario(tmp_path / "s.toml")
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "s.toml").write_text('task.data_dir = "~no-such-user/data"')
+    for scenario in (
+        load_scenario("s.toml"),
+        load_scenario("mnist", {"task.data_dir": "~no-such-user/data"}),
+    ):
+        assert scenario.task.data_dir == str(tmp_path / "~no-such-user/data")
+    with pytest.raises(InputError, match="no such file"):
+        load_object("~no-such-user/task.py:make")
+
+
+def test_a_policy_brings_its_codec_unless_one_is_set():
+    assert load_scenario("mnist").codec.name == "entropy"
+    assert load_scenario("mnist", {"policy.name": "paper"}).codec.name == "uniform"
+    assert load_scenario("mnist", {"policy.name": "paper", "codec.name": "none"}).codec.name == "none"
+
+
+def test_set_takes_toml_values_and_bare_words():
+    parsed = parse_overrides(["a=1e3", "b=[1, 2]", "c=paper", "d=False", "e=x.py:f", "f = 'q'"])
+    assert parsed == {"a": 1000.0, "b": [1, 2], "c": "paper", "d": False, "e": "x.py:f", "f": "q"}

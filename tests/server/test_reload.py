@@ -1,0 +1,106 @@
+"""Targets follow the scenario file, and a restarted service finds the run to carry on."""
+
+import pytest
+import tomli_w
+from services import lms_settings
+
+import joulefl
+from joulefl.core.loader import load_scenario
+from joulefl.server.callbacks.base import Hook
+from joulefl.server.callbacks.reload import TargetReload, resumed
+from joulefl.server.runs.restart import next_run
+
+
+def text(latency_s=0.05, **tables):
+    settings = lms_settings(devices=2, rounds=10, checkpoint_every_s=0)
+    return tomli_w.dumps(settings | {"targets": {"latency_s": latency_s}} | tables)
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "scenario.toml").write_text(text())
+    return tmp_path / "scenario.toml"
+
+
+class Editor(Hook):
+    """After the given rounds, writes a text to the file, deletes it for None, or raises an exception."""
+
+    def __init__(self, file, edits):
+        self.file, self.edits = file, edits
+
+    def after_round(self, strategy, line):
+        edit = self.edits.get(line["round"], ...)
+        if isinstance(edit, str):
+            self.file.write_text(edit)
+        elif edit is None:
+            self.file.unlink()
+        elif edit is KeyboardInterrupt:
+            raise edit
+
+
+def limits(file, edits, overrides=None, scenario=None, **options):
+    hooks = [Editor(file, edits), TargetReload(file, overrides, every_s=0)]
+    result = joulefl.run(scenario or file, overrides=overrides, hooks=hooks, report=False, **options)
+    return [line["latency_limit_s"] for line in result.rounds]
+
+
+def test_an_edit_applies_once_it_has_been_read_twice(file):
+    assert limits(file, {2: text(0.2), 6: text(0.1)}) == [0.05] * 3 + [0.2] * 4 + [0.1] * 3
+
+
+def test_a_file_that_is_empty_while_it_is_saved_changes_nothing(file):
+    file.write_text(text(0.3))
+    assert limits(file, {2: "", 3: text(0.3)}) == [0.3] * 10
+
+
+@pytest.mark.parametrize(
+    ("bad", "named"),
+    [(text(-1.0), "targets.latency_s"), ("[targets", "scenario.toml"), (None, "no such scenario file")],
+    ids=["range", "syntax", "deleted"],
+)
+def test_a_bad_edit_is_reported_once_and_ignored(file, caplog, bad, named):
+    assert limits(file, {2: bad, 7: text(0.2)}) == [0.05] * 8 + [0.2] * 2
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert named in warning
+
+
+def test_other_settings_stay_and_the_user_is_told(file, caplog):
+    assert limits(file, {2: text(0.2, optimizer={"learning_rate": 1.0})})[-1] == 0.2
+    assert "only edits of [targets] apply" in caplog.text
+
+
+def test_a_target_from_the_command_line_outranks_the_file(file):
+    assert limits(file, {2: text(0.2)}, {"targets.latency_s": 0.07}) == [0.07] * 10
+
+
+def test_a_resume_takes_targets_that_were_edited_before_or_during_the_pause(file, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        limits(file, {1: text(0.2), 5: KeyboardInterrupt}, out=tmp_path / "run")
+    file.write_text(text(0.05))
+    scenario = resumed(load_scenario(file), tmp_path / "run")
+    assert (
+        limits(file, {}, scenario=scenario, out=tmp_path / "run", resume=True)
+        == [0.05] * 2 + [0.2] * 3 + [0.05] * 5
+    )
+
+
+def test_a_resume_does_not_undo_a_scheduled_change(file, tmp_path):
+    file.write_text(text(changes=[{"round": 3, "latency_s": 0.4}]))
+    with pytest.raises(KeyboardInterrupt):
+        limits(file, {5: KeyboardInterrupt}, out=tmp_path / "run")
+    assert limits(file, {}, out=tmp_path / "run", resume=True) == [0.05] * 2 + [0.4] * 8
+
+
+def test_the_next_run_resumes_only_an_unfinished_run_of_the_same_scenario(file, tmp_path):
+    runs, first = tmp_path / "runs", load_scenario(file)
+    assert next_run(first, runs) == (first, runs / "run-0001", False)
+    with pytest.raises(KeyboardInterrupt):
+        limits(file, {5: KeyboardInterrupt}, out=runs / "run-0001")
+    (runs / "run-notes").mkdir()
+
+    assert next_run(load_scenario(file, {"targets.latency_s": 0.2}), runs) == (first, runs / "run-0001", True)
+    larger = load_scenario(file, {"devices.count": 3})
+    assert next_run(larger, runs) == (larger, runs / "run-0002", False)
+
+    limits(file, {}, out=runs / "run-0001", resume=True)
+    assert next_run(first, runs) == (first, runs / "run-0002", False)
