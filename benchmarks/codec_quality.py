@@ -17,7 +17,6 @@ from torch import nn
 import joulefl
 from joulefl.core.codecs import make_codec
 from joulefl.core.settings.codec import CodecSettings
-from joulefl.core.settings.task import TaskSettings
 from joulefl.tasks.images import image_task
 
 EDEN = srrcomp.Eden(gpuacctype="torch")
@@ -26,7 +25,7 @@ EDEN = srrcomp.Eden(gpuacctype="torch")
 def gradients(make_model, batch):
     """Return the sizes of a model's tensors, and its gradient at every 6th of 48 Adam steps on MNIST."""
     torch.manual_seed(0)
-    model, data, vectors = make_model(), image_task(TaskSettings(), ()).train, []
+    model, data, vectors = make_model(), image_task().train, []
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
 
     def backward(samples):
@@ -118,7 +117,7 @@ def main():
         re.findall(r"cpu MHz\s*: (\S+)", Path("/proc/cpuinfo").read_text())[0]
     )
     torch.set_num_threads(1)
-    sizes, cnn = gradients(image_task(TaskSettings(), ()).model, batch=2)
+    sizes, cnn = gradients(image_task().model, batch=2)
     _, mlp = gradients(
         lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)), 2
     )

@@ -17,7 +17,7 @@ from shelf import shelf
 
 from joulefl.core.scenario import Scenario
 from joulefl.tasks import make_trainer
-from joulefl.tasks.images import image_task
+from joulefl.tasks.factory import load_task
 from joulefl.tasks.partition import split
 
 # isort: split
@@ -40,7 +40,7 @@ class Outcome:
 
 class Client(NumPyClient):
     def __init__(self, scenario: Scenario, device: int) -> None:
-        self._task, self._steps = image_task(scenario.task, ()), scenario.task.local_steps
+        self._task, self._steps = load_task(scenario.task), scenario.task.local_steps
         data: Any = self._task.train
         self._shard = split(scenario, len(data), lambda: data.targets).shards[device]
         self._model = self._task.model().to(memory_format=torch.channels_last)  # A fifth faster.
@@ -69,7 +69,7 @@ def run_fedavg(scenario: Scenario, most_s: float) -> Outcome:
     """Train until the target is met, or cannot be within `most_s`. Time starts once all have joined."""
     trainer, count, target = make_trainer(scenario), scenario.devices.count, scenario.targets.accuracy
     initial = trainer.export(trainer.initial_values(), 0)
-    names = list(image_task(scenario.task, ()).model().state_dict())
+    names = list(load_task(scenario.task).model().state_dict())
     clients, began_s, outcome = SimpleClientManager(), 0.0, None
 
     def evaluate(round_number: int, arrays: list[np.ndarray], config: Any) -> None:

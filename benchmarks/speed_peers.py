@@ -18,7 +18,6 @@ from typing import Any
 import torch
 from speed_measure import CPU_TIME, clock, round_ends, round_s
 
-from joulefl.core.settings.task import TaskSettings
 from joulefl.tasks.cnn import make_cnn
 from joulefl.tasks.images import image_task
 
@@ -29,7 +28,7 @@ _CORES = torch.get_num_threads()
 
 @cache
 def _data() -> tuple[torch.Tensor, ...]:
-    return image_task(TaskSettings(), ()).train[:]
+    return image_task().train[:]
 
 
 def _batch() -> tuple[torch.Tensor, torch.Tensor]:

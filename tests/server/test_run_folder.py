@@ -132,9 +132,7 @@ def test_load_model_returns_the_weights_that_were_scored(tmp_path):
     model = joulefl.load_model(tmp_path)
     assert not model.training
     assert sum(weights.numel() for weights in model.parameters()) == 108_842
-    images, labels = image_task(load_scenario().task, ()).test[
-        np.random.default_rng(0).permutation(2000)[:100]
-    ]
+    images, labels = image_task().test[np.random.default_rng(0).permutation(2000)[:100]]
     with torch.no_grad():
         correct = int((model(images).argmax(1) == labels).sum())
     assert correct / 100 == json.loads((tmp_path / "summary.json").read_text())["test_accuracy"]

@@ -23,9 +23,7 @@ def write_idx(folder, spell=str, pack=bytes):
 
 
 def load(folder, classes=(), dataset="mnist"):
-    return image_task(
-        load_scenario("mnist", {"task.dataset": dataset, "task.data_dir": folder}).task, classes
-    )
+    return image_task(dataset, folder, classes)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +67,7 @@ def test_a_folder_without_cifar10_is_refused(tmp_path):
 
 def test_the_shipped_test_sample_is_the_headline_test_set(shared_data):
     chosen = np.random.default_rng(0).permutation(10000)[:2000]
-    whole, sample = load(shared_data / "mnist"), image_task(load_scenario().task, ())
+    whole, sample = load(shared_data / "mnist"), image_task()
     assert len(whole.train) == 60_000
     assert all(a.equal(b) for a, b in zip(whole.test[chosen], sample.test[np.arange(2000)], strict=True))
 

@@ -43,7 +43,7 @@ class ThreadedGrid(InProcessGrid):
 def simulated_devices(scenario: Scenario, trainer: Trainer) -> Iterator[InProcessGrid]:
     """Yield the grid of a simulation, with a thread and a model for each core that torch may use."""
     count, app = scenario.devices.count, make_client_app(trainer=trainer)
-    if (threads := _threads(scenario)) == 1:
+    if (threads := _threads(scenario, trainer)) == 1:
         yield InProcessGrid(app, count)
         return
     import torch
@@ -57,10 +57,9 @@ def simulated_devices(scenario: Scenario, trainer: Trainer) -> Iterator[InProces
         torch.set_num_threads(cores)
 
 
-def _threads(scenario: Scenario) -> int:
-    """A user's own task or codec gets one: it may share state, as dropout shares torch's generator."""
-    own = scenario.task.factory or ":" in scenario.codec.name
-    if own or scenario.task.dataset == "lms" or scenario.run.device != "cpu":
+def _threads(scenario: Scenario, trainer: Trainer) -> int:
+    """A user's own codec gets one, since it may share state."""
+    if not trainer.thread_safe or ":" in scenario.codec.name:
         return 1
     import torch
 

@@ -8,7 +8,6 @@ from torch import nn
 
 from joulefl.core.errors import InputError
 from joulefl.server.runs.folder import MODEL, read_scenario, read_summary
-from joulefl.tasks.cnn import make_cnn
 from joulefl.tasks.factory import load_task
 
 
@@ -27,13 +26,11 @@ def load_model(run_dir: str | Path) -> nn.Module:
     except (SafetensorError, OSError):
         raise InputError(f"{folder / MODEL} is missing or damaged: --resume writes it again") from None
     module: nn.Module
-    if task.factory:
-        module = load_task(task).model()
-    elif task.dataset == "lms":
+    if task.factory is None and task.dataset == "lms":
         tensors = {"weight": tensors["weights"].reshape(1, -1)}
         module = nn.Linear(tensors["weight"].numel(), 1, bias=False)
     else:
-        classes, features = tensors["13.weight"].shape
-        module = make_cnn(tensors["0.weight"].shape[1], round((features / 10) ** 0.5), classes)
+        data_dir = task.data_dir if task.data_dir and Path(task.data_dir).is_dir() else None
+        module = load_task(task.model_copy(update={"data_dir": data_dir})).model()
     module.load_state_dict(tensors)
     return module.eval()

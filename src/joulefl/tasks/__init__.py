@@ -10,6 +10,9 @@ def make_trainer(scenario: Scenario) -> Trainer:
         from joulefl.tasks.lms import LmsTrainer
 
         return LmsTrainer(scenario)
-    from joulefl.tasks.torch_trainer import make_torch_trainer
+    from joulefl.tasks.device_trainer import DeviceTrainer
+    from joulefl.tasks.factory import load_task
+    from joulefl.tasks.split_trainer import SplitTrainer
 
-    return make_torch_trainer(scenario)
+    task = load_task(scenario.task)
+    return (SplitTrainer if task.device_data is None else DeviceTrainer)(scenario, task)

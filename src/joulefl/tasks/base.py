@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from joulefl.core.metric import Metric
 from joulefl.core.records import Curvature, Layout, Score, Vector
 
 
@@ -31,13 +32,21 @@ class Trainer(ABC):
     layout: Layout
     cycles_per_sample: float
     """Used where the scenario gives no `devices.cycles_per_sample`."""
-    metric_name: str = "accuracy"
-    """"accuracy", where higher is better, or "msd_db", where lower is."""
-    ceiling: float | None = None
-    """The metric of a perfect model, if it is known."""
+    metric: Metric = Metric()
     curvature: Curvature | None = None
     server_has_data: bool = True
     """False if all data stays on the devices, which then also validate and test."""
+
+    thread_safe: bool = False
+    """Whether several trainers of this task may work at once in one process, with the same results."""
+
+    @property
+    def metric_name(self) -> str:
+        return self.metric.key
+
+    @property
+    def ceiling(self) -> float | None:
+        return self.metric.ceiling
 
     # What a device does.
 

@@ -1,5 +1,6 @@
 """Read batches and labels from a torch dataset."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.data import TensorDataset, default_collate
 
 from joulefl.core.records import Ints
-from joulefl.tasks.images import Images
 
 #: A regression's targets are cut into this many ranges, which partitions then treat as classes.
 _RANGES = 10
@@ -33,12 +33,14 @@ class Part:
         """Return at most `most` of the samples, none twice."""
         return Part(self.data, generator.choice(self.indices, min(most, len(self)), replace=False))
 
-    def fetch(self, device: torch.device) -> tuple[Any, Any]:
-        """Return the inputs and the targets as one batch. Either may be a tuple or a dict of tensors."""
-        if type(self.data) in (TensorDataset, Images):
-            batch = self.data[torch.from_numpy(self.indices)]
+    def fetch(self, collate: Callable[[Any], Any] | None, device: torch.device) -> tuple[Any, Any]:
+        """Return the inputs and the targets as one batch, as a `DataLoader` would."""
+        data = self.data
+        if type(data) is TensorDataset and collate is None:
+            batch = data[torch.from_numpy(self.indices)]
         else:
-            batch = default_collate([self.data[index] for index in self.indices.tolist()])
+            read = getattr(data, "__getitems__", None) or (lambda indices: [data[i] for i in indices])
+            batch = (collate or default_collate)(read(self.indices.tolist()))
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise TypeError("each item of a dataset should be a pair: (input, target)")
         return (batch[0], batch[1]) if device.type == "cpu" else moved(tuple(batch), device)

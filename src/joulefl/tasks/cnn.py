@@ -1,7 +1,5 @@
 """The papers' classifier."""
 
-import math
-
 from torch import Tensor, nn
 
 #: The journal paper's figure for one MNIST sample's gradient.
@@ -22,12 +20,6 @@ def make_cnn(channels: int = 1, side: int = 28, classes: int = 10) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * side * side, classes))
 
 
-def margin(output: Tensor, target: Tensor) -> Tensor:
-    """Return each sample's lead of the true class over the best of the others."""
-    true_class = target[:, None]
-    return output.gather(1, true_class)[:, 0] - output.scatter(1, true_class, -math.inf).amax(1)
-
-
 def accuracy(output: Tensor, target: Tensor) -> float:
-    """Return the share of correct predictions. A tie or a NaN is wrong."""
-    return int((margin(output, target) > 0).sum()) / len(target)
+    """Return the share of correct predictions. A tie is wrong."""
+    return int(((output >= output.gather(1, target[:, None])).sum(1) == 1).sum()) / len(target)

@@ -35,6 +35,8 @@ class DeviceTrainer(TorchTrainer):
     server_has_data = False
 
     def __init__(self, scenario: Scenario, task: Task) -> None:
+        if scenario.task.partition != "iid":
+            raise InputError("task.partition has nothing to split: this task's data stays on the devices")
         self._holdings: dict[int, _Holdings] = {}
         self._names = scenario.devices.all_names
         super().__init__(scenario, task)

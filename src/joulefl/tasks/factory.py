@@ -1,10 +1,11 @@
-"""Call a user's `task.factory`, and keep the chance in their code repeatable."""
+"""Call a task's factory, and keep the chance in its code repeatable."""
 
 import inspect
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,22 +13,31 @@ import torch
 from joulefl.core.errors import InputError
 from joulefl.core.plugins import blame, defined_at, load_object
 from joulefl.core.settings.task import TaskSettings
+from joulefl.tasks.images import DATASETS
 from joulefl.tasks.task import Task
+
+#: The factory of each `task.dataset`. One with a parameter `dataset` is given that name.
+BUILT_IN = dict.fromkeys(DATASETS, "joulefl.tasks.images:image_task")
 
 
 def load_task(settings: TaskSettings) -> Task:
-    """Return the factory's task. A factory with a parameter `data_dir` is given `task.data_dir`.
+    """Return the factory's task. A factory is given `task.data_dir` and `task.classes` if it takes them.
 
     Whatever it draws is the same for every seed and in every process, as a data set on disk would be.
     """
-    path = str(settings.factory)
+    path = settings.factory or BUILT_IN[settings.dataset]
     with seeded(1):
         factory = load_object(path)
     where = defined_at(factory, path)
     if not callable(factory):
         raise InputError(f"{where}: task.factory should name a function that returns a joulefl.Task")
-    arguments = {}
-    if (parameter := inspect.signature(factory).parameters.get("data_dir")) is not None:
+    parameters = inspect.signature(factory).parameters
+    arguments: dict[str, Any] = {"classes": settings.classes} if settings.classes else {}
+    if arguments.keys() - parameters.keys():
+        raise InputError(f"{where}: task.classes is set, but the task's factory takes no classes")
+    if not settings.factory and "dataset" in parameters:
+        arguments["dataset"] = settings.dataset
+    if (parameter := parameters.get("data_dir")) is not None:
         if settings.data_dir:
             arguments["data_dir"] = Path(settings.data_dir)
         elif parameter.default is parameter.empty:

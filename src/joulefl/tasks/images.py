@@ -3,73 +3,81 @@
 import gzip
 import struct
 import zlib
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import TensorDataset
+from torch import Tensor
 
 from joulefl.core.errors import InputError
-from joulefl.core.settings.task import TaskSettings
 from joulefl.tasks.cnn import CYCLES_PER_PIXEL, accuracy, make_cnn
 from joulefl.tasks.task import Task
 
 _SAMPLE = Path(__file__).parent / "data" / "mnist-sample.npz"
 _TORCHVISION = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
-_IDX_NAMES = (
-    "train-images-idx3-ubyte",
-    "train-labels-idx1-ubyte",
-    "t10k-images-idx3-ubyte",
-    "t10k-labels-idx1-ubyte",
-)
+DATASETS = ("mnist-sample", *_TORCHVISION)
+_IDX_NAMES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 
 #: Training images (N×C×H×W) and labels, then test images and labels.
 Arrays = tuple[NDArray[np.uint8], ...]
 
 
-class Images(TensorDataset):
-    """Images kept as bytes, and served as floats in [0, 1]. An index may be an array."""
+class Images:
+    """Images kept as bytes, read on first use and served as floats in [0, 1]. An index may be an array."""
 
-    def __init__(
-        self, images: NDArray[np.uint8], labels: NDArray[np.uint8], classes: tuple[int, ...]
-    ) -> None:
-        if classes:
-            kept = np.isin(labels, classes)
-            images, labels = images[kept], np.argmax(labels[kept, None] == classes, axis=1).astype(np.uint8)
-        super().__init__(torch.from_numpy(images), torch.from_numpy(labels).long())
-        self.targets = labels
+    def __init__(self, read: Callable[[], Arrays], classes: tuple[int, ...]) -> None:
+        self._read, self._classes = read, classes
 
-    def __getitem__(self, index: Any) -> tuple[torch.Tensor, ...]:
-        images, labels = super().__getitem__(index)
-        return images / 255, labels
+    @cached_property
+    def _tensors(self) -> tuple[Tensor, Tensor]:
+        images, labels = self._read()
+        if self._classes:
+            kept = np.isin(labels, self._classes)
+            images, labels = images[kept], np.argmax(labels[kept, None] == self._classes, axis=1)
+        return torch.from_numpy(images), torch.from_numpy(labels).long()
+
+    @property
+    def targets(self) -> Tensor:
+        return self._tensors[1]
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
+        return self._tensors[0][index] / 255, self.targets[index]
+
+    __getitems__ = __getitem__
 
 
-def image_task(settings: TaskSettings, classes: tuple[int, ...]) -> Task:
-    """Return the papers' CNN on a built-in data set, or on some of its `classes`, numbered from 0."""
-    train_images, train_labels, test_images, test_labels = _load(settings.dataset, settings.data_dir)
-    _, channels, side, _ = train_images.shape
+def image_task(
+    dataset: str = "mnist-sample", data_dir: Path | None = None, classes: tuple[int, ...] = ()
+) -> Task:
+    """Return the papers' CNN on a public data set, or on some of its `classes`, numbered from 0."""
+    read = cache(partial(_load, dataset, data_dir))
+    channels, side = read()[0].shape[1:3] if data_dir else (3, 32) if dataset == "cifar10" else (1, 28)
     return Task(
         model=partial(make_cnn, channels, side, len(classes) or 10),
         loss=torch.nn.functional.cross_entropy,
         metric=accuracy,
-        train=Images(train_images, train_labels, classes),
-        test=Images(test_images, test_labels, classes),
+        train=Images(lambda: read()[:2], classes),
+        test=Images(lambda: read()[2:], classes),
         cycles_per_sample=CYCLES_PER_PIXEL * side**2,
+        ceiling=1.0,
+        collate=lambda batch: (batch[0].to(memory_format=torch.channels_last), batch[1]),  # It is faster.
+        thread_safe=True,
     )
 
 
-def _load(dataset: str, data_dir: str | None) -> Arrays:
+def _load(dataset: str, folder: Path | None) -> Arrays:
     if dataset == "mnist-sample":
         with np.load(_SAMPLE) as sample:
-            return tuple(
-                sample[name] for name in ("train_images", "train_labels", "test_images", "test_labels")
-            )
-    if data_dir is None:
+            return tuple(sample[f"{p}_{kind}"] for p in ("train", "test") for kind in ("images", "labels"))
+    if folder is None:
         return _from_torchvision(dataset, Path(torch.hub.get_dir()).parent / "datasets", download=True)
-    folder = Path(data_dir)
     if not folder.is_dir():
         raise InputError(f"task.data_dir: {folder} is not a folder")
     if dataset == "cifar10":

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from joulefl.core.metric import MSD
 from joulefl.core.records import Curvature, Floats, Layout, Score, Vector
 from joulefl.core.rng import generator, key
 from joulefl.core.scenario import Scenario
@@ -28,7 +29,7 @@ class LmsTrainer(Trainer):
     H and R of the paper's (13) and (15). The metric, wherever it is taken, is the true ‖w − w°‖² in dB.
     """
 
-    metric_name = "msd_db"
+    metric = MSD
     cycles_per_sample = 5e6
 
     def __init__(self, scenario: Scenario) -> None:

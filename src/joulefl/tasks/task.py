@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
 from joulefl.core.errors import InputError
 from joulefl.core.plugins import blame, defined_at
@@ -30,9 +30,9 @@ class Task:
     """(output, target) to the mean loss of a batch."""
     metric: Callable[[Tensor, Tensor], Tensor | float]
     """(output, target) to a scalar, where higher is better."""
-    train: Dataset[Any] | None = None
+    train: Any = None
     """Split between the server's validation and the devices."""
-    test: Dataset[Any] | None = None
+    test: Any = None
     device_data: Callable[[Path], Any] | None = None
     """A device's folder to its dataset, or to its (train, test) pair. Only that device calls it."""
     cycles_per_sample: float | None = None
@@ -41,6 +41,11 @@ class Task:
     """The metric of a perfect model, such as 1 for accuracy, if there is one."""
     curvature: Curvature | None = None
     """Of a strongly convex task. With it, the policy `paper` is Algorithm 1."""
+    collate: Callable[[Any], Any] | None = None
+    """As a `DataLoader`'s `collate_fn`: a list of items to (inputs, targets)."""
+    thread_safe: bool = False
+    """True if training draws no random numbers and changes no shared state. A simulation then trains several
+    devices at once."""
     where: str = field(init=False, compare=False, repr=False)
     """The file and line that made the task."""
 
@@ -57,9 +62,6 @@ class Task:
             self.refuse(f"loss is a class: write {self.loss.__name__}()")
         if {self.train is None, self.test is None} != {self.device_data is not None}:
             self.refuse("give train and test, for joulefl to split, or else device_data alone")
-        for name in ("train", "test") if self.device_data is None else ():
-            if not self.size(getattr(self, name), name):
-                self.refuse(f"{name} is empty")
         cycles = self.cycles_per_sample
         if cycles is not None and not (isinstance(cycles, Real) and 0 < cycles < math.inf):
             self.refuse(f"cycles_per_sample should be a positive number, not {cycles!r}")

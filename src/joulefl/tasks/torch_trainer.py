@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,39 +12,20 @@ from numpy.typing import NDArray
 
 from joulefl.core import rng
 from joulefl.core.errors import InputError
+from joulefl.core.metric import Metric
 from joulefl.core.records import Curvature, Score, Vector
 from joulefl.core.scenario import Scenario
 from joulefl.tasks.base import Trainer, Update
 from joulefl.tasks.batches import Part, joined, moved, rows
-from joulefl.tasks.factory import load_task, seeded
+from joulefl.tasks.factory import seeded
 from joulefl.tasks.flat_module import FlatModule
-from joulefl.tasks.images import image_task
 from joulefl.tasks.task import Task
 from joulefl.tasks.threads import one_thread
+from joulefl.tasks.trial import try_task
 
 _CPU_CHUNK, _GPU_CHUNK = 32, 2048
 #: Below this a gradient runs on one thread.
 _ONE_THREAD_CYCLES = 1e9
-#: Once glibc has freed a block this large, it keeps smaller ones, and no longer returns each gradient's
-#: memory to the system only to fault it in again. See M_MMAP_THRESHOLD in mallopt(3).
-_HEAP_BYTES = 30 << 20
-
-
-def make_torch_trainer(scenario: Scenario) -> "TorchTrainer":
-    """Return the trainer of the built-in CNN, or of the scenario's `task.factory`."""
-    from joulefl.tasks.device_trainer import DeviceTrainer
-    from joulefl.tasks.split_trainer import SplitTrainer
-
-    if not scenario.task.factory:
-        return SplitTrainer(scenario, partial(image_task, scenario.task))
-    if scenario.task.classes:
-        raise InputError("task.classes is for the built-in data sets, so it cannot go with task.factory")
-    task = load_task(scenario.task)
-    if task.device_data is None:
-        return SplitTrainer(scenario, lambda classes: task)
-    if scenario.task.partition != "iid":
-        raise InputError("task.partition has nothing to split: this task's data stays on the devices")
-    return DeviceTrainer(scenario, task)
 
 
 class TorchTrainer(Trainer):
@@ -52,14 +33,13 @@ class TorchTrainer(Trainer):
 
     def __init__(self, scenario: Scenario, task: Task) -> None:
         self._scenario, self._task, self._seed = scenario, task, scenario.run.seed
-        np.empty(_HEAP_BYTES, np.uint8)
-        self._is_built_in = self._is_tried = not scenario.task.factory
+        self.thread_safe, self._is_tried = task.thread_safe and scenario.run.device == "cpu", False
         self._model = self._build(scenario.run.device)
         self._initial = self._model.values()
         self.layout = self._model.layout
         # Until there is a sample to count on, take each weight to be used once.
         self.cycles_per_sample = task.cycles_per_sample or float(self.layout.weights)
-        self.ceiling = 1.0 if self._is_built_in else task.ceiling
+        self.metric = Metric(ceiling=task.ceiling)
         self.curvature = _checked_curvature(task, scenario.devices.count, self.layout.weights)
         if scenario.evaluation.device:
             _require_device(scenario.evaluation.device)
@@ -86,26 +66,15 @@ class TorchTrainer(Trainer):
 
     def _try_once(self, samples: Part) -> None:
         if not self._is_tried:
-            from joulefl.tasks.trial import try_task
-
             self._model.load(self._initial, training=True)
             with self._chance(self._model, "trial"):
                 self.cycles_per_sample = try_task(self._task, self._model, samples)
             self._is_tried = True
 
     def _chance(self, model: FlatModule, purpose: str, *indices: int) -> AbstractContextManager[None]:
-        """Seed dropout and augmentation, which the built-in CNN does not have."""
-        if self._is_built_in:
-            return nullcontext()
-        return seeded(rng.key(self._seed, purpose, *indices), model.flat.device)
-
-    def _blame(self, what: str) -> AbstractContextManager[None]:
-        return nullcontext() if self._is_built_in else self._task.blame(what)
-
-    def _fetch(self, samples: Part, model: FlatModule) -> tuple[Any, Any]:
-        """The built-in CNN is faster with its channels last. A user's model may not allow that."""
-        inputs, targets = samples.fetch(model.flat.device)
-        return inputs.to(memory_format=torch.channels_last) if self._is_built_in else inputs, targets
+        """Seed dropout and augmentation."""
+        key = rng.key(self._seed, purpose, *indices)
+        return nullcontext() if self.thread_safe else seeded(key, model.flat.device)
 
     def initial_values(self) -> Vector:
         return self._initial
@@ -125,10 +94,10 @@ class TorchTrainer(Trainer):
             one_thread() if batch * self.cycles_per_sample < _ONE_THREAD_CYCLES else nullcontext(),
             torch.enable_grad(),
             self._chance(model, "dropout", device, round_number),
-            self._blame(f"training on a batch of {batch}"),
+            self._task.blame(f"training on a batch of {batch}"),
         ):
             for step, drawn in enumerate(draws):
-                inputs, targets = self._fetch(shard[drawn], model)
+                inputs, targets = shard[drawn].fetch(task.collate, model.flat.device)
                 model.norms.warm(model_steps * steps + step)
                 outputs = model.module(inputs)
                 loss = task.loss(outputs, targets)
@@ -155,7 +124,7 @@ class TorchTrainer(Trainer):
         """Return the metric of all outputs together, since not every metric is a mean over samples."""
         if not len(samples):
             return Score(math.nan, 0)
-        with self._chance(self._scorer, "scoring"), self._blame("scoring the model"):
+        with self._chance(self._scorer, "scoring"), self._task.blame("scoring the model"):
             return Score(float(self._task.metric(*self._outputs(values, samples))), len(samples))
 
     def _outputs(self, values: Vector, samples: Part) -> tuple[Any, Any]:
@@ -164,13 +133,9 @@ class TorchTrainer(Trainer):
         model.load(values, training=False)
         chunk = _CPU_CHUNK if model.flat.is_cpu else _GPU_CHUNK
         outputs, targets = [], []
-        with (
-            # What a user's model caches in inference mode could not be trained through later.
-            torch.inference_mode() if self._is_built_in else torch.no_grad(),
-            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
-        ):
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             for start in range(0, len(samples), chunk):
-                inputs, answers = self._fetch(samples[start : start + chunk], model)
+                inputs, answers = samples[start : start + chunk].fetch(self._task.collate, model.flat.device)
                 outputs.append(moved(model.module(inputs), "cpu"))
                 targets.append(moved(answers, "cpu"))
         return joined(outputs), joined(targets)

@@ -3,6 +3,7 @@
 import warnings
 from contextlib import nullcontext
 
+import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -19,7 +20,7 @@ _BATCH = 3
 def try_task(task: Task, model: FlatModule, samples: Part) -> float:
     """Return the cycles of one sample's gradient, from the operations in its products and convolutions."""
     with task.blame("the dataset"):
-        inputs, targets = samples[[index % len(samples) for index in range(_BATCH)]].fetch(model.flat.device)
+        inputs, targets = samples[np.arange(_BATCH) % len(samples)].fetch(task.collate, model.flat.device)
     counter = FlopCounterMode(display=False)
     # The counter cannot see into the fused kernels of attention and recurrent layers.
     with (
