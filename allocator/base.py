@@ -31,16 +31,16 @@ class Problem:
     """Given by a strongly convex task, whose target is `targets.msd_db`."""
     ceiling: float | None = 1.0
     """The metric of a perfect model, if the task knows it."""
-    codec_cycles: tuple[Floats, float] | None = None
-    """Measured cycles to encode (over the fleet) and to decode, in the place of the codec's constants."""
+    measured_cycles: tuple[Floats, float] | None = None
+    """On a real network: each device's cycles a round whatever its batch, and the server's a gradient."""
 
     @cached_property
     def _round_cycles(self) -> tuple[Floats, Floats, float]:
         """Over the fleet, the cycles of a round whatever its batch and bits, and of encoding at 1 bit; then
         those of decoding at 1 bit. Measured cycles do not tell the widths apart."""
         devices, count = self.scenario.devices, len(self.fleet)
-        if self.codec_cycles:
-            return self.codec_cycles[0], np.zeros(count), 0.0
+        if self.measured_cycles:
+            return self.measured_cycles[0], np.zeros(count), 0.0
         charged = self.codec.weights if self.scenario.codec.charge_cycles else 0
         per_weight = devices.encode_cycles_per_weight or (self.codec.encode_cycles_per_weight,)
         return (
@@ -62,9 +62,8 @@ class Problem:
 
     def server_cycles(self, bits: Any = 1.0) -> Any:
         """Return the server's cycles for each gradient of so many bits a weight."""
-        measured = self.codec_cycles[1] if self.codec_cycles else 0.0
-        decode = self._round_cycles[2] * self.codec.decode_effort(bits)
-        return self.scenario.server.cycles_per_gradient + measured + decode
+        given = self.measured_cycles[1] if self.measured_cycles else self.scenario.server.cycles_per_gradient
+        return given + self._round_cycles[2] * self.codec.decode_effort(bits)
 
     @cached_property
     def server_cycles_per_gradient(self) -> float:

@@ -51,7 +51,7 @@ def price(case: Case, settings: Settings) -> PricedPlan:
         scenario = load_scenario(case.preset, case.settings | settings | {"run.rounds": 10}, seed)
         steps = list(rehearse(cnn_problem(scenario), power_law(500)))
         samples, time_s = samples + steps[-1].samples, time_s + steps[-1].time_s
-        energy_j += sum(step.bill.energy_j for step in steps)
+        energy_j += sum(step.record.energy_j for step in steps)
     return PricedPlan(settings, samples / time_s, energy_j / samples)
 
 

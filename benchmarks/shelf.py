@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from msgspec import to_builtins
 from throttle import Link
 
 from joulefl.core.credentials import load_credentials
 from joulefl.core.scenario import Scenario
 from joulefl.lab.served import serve
-from joulefl.server.callbacks.base import Hook, Line
+from joulefl.server.callbacks.base import Callback, Status
+from joulefl.server.runs.record import Round
 from joulefl.server.security.provision import provision
-from joulefl.server.strategy import JouleStrategy
 
 #: Each link's rate, and its delay in each direction.
 LINKS = ((20e6, 0.010), (5e6, 0.020), (1e6, 0.040))
@@ -37,12 +38,13 @@ def shelf(command: Callable[[int, str], list[str]]) -> Iterator[tuple[str, list[
         yield f"127.0.0.1:{port}", links
 
 
-class _Recorder(Hook):
-    def __init__(self, links: list[Link], after_round: Callable[[Line, list[Link]], None] | None) -> None:
-        self.lines: list[Line] = []
+class _Recorder(Callback):
+    def __init__(self, links: list[Link], after_round: Callable[[dict, list[Link]], None] | None) -> None:
+        self.lines: list[dict] = []
         self._links, self._after_round = links, after_round
 
-    def after_round(self, strategy: JouleStrategy, line: Line) -> None:
+    def after_round(self, status: Status, record: Round) -> None:
+        line = to_builtins(record)
         self.lines.append(line | {"wire_bytes": sum(link.bytes for link in self._links)})
         if self._after_round:
             self._after_round(line, self._links)
@@ -52,8 +54,8 @@ def run_joulefl(
     scenario: Scenario,
     folder: Path,
     options: Callable[[int], Sequence[str]] = lambda device: (),
-    after_round: Callable[[Line, list[Link]], None] | None = None,
-) -> list[Line]:
+    after_round: Callable[[dict, list[Link]], None] | None = None,
+) -> list[dict]:
     """Run a scenario with `joulefl client`s, and return its log. `wire_bytes` is all traffic so far."""
     names, keys = scenario.devices.all_names, folder / "credentials"
     provision(keys, names, [], enrol=False, add=(), revoke=())
@@ -64,5 +66,5 @@ def run_joulefl(
 
     with shelf(client) as (address, links):
         recorder = _Recorder(links, after_round)
-        serve(scenario, address, load_credentials(keys / "server"), out=folder / "run", hooks=[recorder])
+        serve(scenario, address, load_credentials(keys / "server"), out=folder / "run", callbacks=[recorder])
     return recorder.lines

@@ -27,7 +27,7 @@ def interfaces(scratch: Path) -> Rows:
         "`joulefl run lms`: 1,500 rounds": ("run", "lms"),
         "`joulefl sweep lms`: 4 settings, 5 seeds, 100 rounds": ("sweep", "lms", *grid, "--seeds=5"),
     }
-    yield "Interface", "Job", "Time"
+    yield "Interface", "RunLoop", "Time"
     for index, (label, command) in enumerate(commands.items()):
         yield "CLI", label, duration(command_s(*command, "--out", scratch / str(index)))
     yield "Python", "`joulefl.run()`: the CNN to 90%, after the imports", duration(isolated(_python_run_s)[0])
@@ -43,7 +43,7 @@ def interfaces(scratch: Path) -> Rows:
 def containers(scratch: Path) -> Rows:
     """A round with a container for the server and for each of nine devices. They share a loopback network."""
     image = os.environ.get("JOULEFL_IMAGE", "joulefl")
-    yield "Job", "Time"
+    yield "RunLoop", "Time"
     if (
         not shutil.which("docker")
         or subprocess.run(["docker", "image", "inspect", image], capture_output=True).returncode

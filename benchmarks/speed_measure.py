@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
-from joulefl.server.callbacks.base import Hook, Line
+from joulefl.server.callbacks.base import Callback
 
 T = TypeVar("T")
 Rows = Iterable[Sequence[object]]
@@ -47,11 +47,11 @@ def command_s(*arguments: object, status: int = 0) -> float:
     return clock() - began
 
 
-class _Stopwatch(Hook):
+class _Stopwatch(Callback):
     def __init__(self) -> None:
         self.ends: list[float] = []
 
-    def after_round(self, strategy: object, line: Line) -> None:
+    def after_round(self, status: object, record: object) -> None:
         self.ends.append(clock())
 
 
@@ -60,7 +60,7 @@ def round_ends(source: str, settings: Mapping[str, Any], rounds: int, out: Path 
     from joulefl.lab.simulation import run
 
     watch, limits = _Stopwatch(), {"run.rounds": rounds, "run.stop_at_target": False}
-    run(source, overrides={**settings, **limits}, out=out, hooks=[watch], report=False)
+    run(source, overrides={**settings, **limits}, out=out, callbacks=[watch], report=False)
     return watch.ends
 
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 from flwr.app import Message
@@ -11,25 +10,10 @@ from joulefl.allocator.base import Problem
 from joulefl.core import rng
 from joulefl.core.errors import PayloadError
 from joulefl.core.messages import TrainReply, to_vector
-from joulefl.core.records import Bools, Decision, Floats, Vector
+from joulefl.core.records import Decision, Vector
+from joulefl.server.round import Uploads
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Harvest:
-    """What a round's replies came to."""
-
-    replies: dict[int, TrainReply]
-    """The well-formed ones, by device."""
-    failures: dict[int, str]
-    """Why each other device's gradient was dropped."""
-    delivered: Bools
-    payload_bits: Floats
-    """Over the chosen: the bits sent, or for a device that gave no reply the bits planned."""
-    gradient: Vector | None
-    """None if nothing was delivered."""
-    buffers: Vector
 
 
 def read_replies(
@@ -58,10 +42,10 @@ def aggregate(
     decision: Decision,
     replies: dict[int, TrainReply],
     failures: dict[int, str],
-) -> Harvest:
-    """Decode and combine in the fleet's order, so that the order of arrival changes nothing.
+) -> tuple[Uploads, Vector | None, Vector]:
+    """Return what became of the uploads, their mean gradient if there is any, and their mean buffers.
 
-    `failures` are those known already. Only one decoded gradient is held at a time.
+    They are combined in the fleet's order, whatever the order of arrival. `failures` are those known already.
     """
     chosen = decision.devices.tolist()
     failures = {device: failures[device] for device in chosen if device in failures}
@@ -89,7 +73,12 @@ def aggregate(
     if total and not summed:
         gradient /= total
     mean_buffers = (buffers / (total or 1)).astype(np.float32)
-    return Harvest(replies, failures, delivered, payload_bits, gradient if total else None, mean_buffers)
+    losses = np.array([np.nan if device in failures else replies[device].loss_rms for device in chosen])
+    return (
+        Uploads(delivered, payload_bits, losses, replies, failures),
+        gradient if total else None,
+        mean_buffers,
+    )
 
 
 def _decode(problem: Problem, reply: TrainReply, bits: float, seed: int) -> tuple[Vector, Vector] | str:

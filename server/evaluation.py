@@ -3,13 +3,17 @@
 from collections.abc import Iterable
 
 import numpy as np
+from flwr.app import Message, MessageType
+from flwr.serverapp import Grid
 
 from joulefl.allocator.base import Problem
 from joulefl.core import cost
+from joulefl.core.messages import TestReply, TestRequest, to_bytes
 from joulefl.core.records import Decision, Score, Vector
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.run import Targets
-from joulefl.server.aggregation import Harvest
+from joulefl.server.roster import Roster
+from joulefl.server.round import Uploads
 from joulefl.tasks.base import Trainer
 
 #: A forward pass's share of the cycles of a gradient.
@@ -28,21 +32,15 @@ def pooled(scores: Iterable[Score | None]) -> Score | None:
 class Evaluation:
     """When to evaluate, who does it, and what it costs."""
 
-    def __init__(self, scenario: Scenario, trainer: Trainer) -> None:
-        self._scenario, self._trainer = scenario, trainer
+    def __init__(self, scenario: Scenario, trainer: Trainer, roster: Roster) -> None:
+        self._scenario, self._trainer, self._roster = scenario, trainer, roster
         self._settings = scenario.evaluation
         on_server = self._settings.source == "server"
         self._source = "clients" if on_server and not trainer.server_has_data else self._settings.source
-        self._lower_is_better = trainer.metric_name == "msd_db"
+        self._full_test: tuple[int, Score] | None = None
 
     def due(self, round_number: int) -> bool:
         return self._settings.every_rounds > 0 and round_number % self._settings.every_rounds == 0
-
-    def target(self, targets: Targets) -> float:
-        return targets.msd_db if self._lower_is_better else targets.accuracy
-
-    def meets(self, score: Score, targets: Targets) -> bool:
-        return score.value <= targets.msd_db if self._lower_is_better else score.value >= targets.accuracy
 
     def samples_for_each(self, round_number: int, decision: Decision) -> int:
         """Return the fresh samples that each chosen device is to score."""
@@ -51,16 +49,16 @@ class Evaluation:
         return -(-self._settings.validation_samples // len(decision.devices))
 
     def from_devices(
-        self, problem: Problem, round_number: int, plan: Decision, harvest: Harvest
+        self, problem: Problem, round_number: int, plan: Decision, uploads: Uploads
     ) -> tuple[Score | None, float]:
         """Return the estimate in the replies, if there is one, and its energy at the chosen clocks."""
         fresh = self.samples_for_each(round_number, plan)
         if not fresh and self._source != "training":
             return None, 0.0
         good = zip(
-            plan.devices[harvest.delivered].tolist(), plan.batch[harvest.delivered].tolist(), strict=True
+            plan.devices[uploads.delivered].tolist(), plan.batch[uploads.delivered].tolist(), strict=True
         )
-        score = pooled(Score(harvest.replies[device].metric, fresh or batch) for device, batch in good)
+        score = pooled(Score(uploads.replies[device].metric, fresh or batch) for device, batch in good)
         cycles = fresh * FORWARD_SHARE * problem.cycles_per_sample[plan.devices]
         return score, float(
             np.sum(cost.cpu_energy_j(problem.fleet.kappa[plan.devices], cycles, plan.freq_hz))
@@ -79,3 +77,30 @@ class Evaluation:
 
     def due_on_server(self, round_number: int) -> bool:
         return self._source == "server" and self.due(round_number)
+
+    def test(self, grid: Grid, values: Vector, number: int, targets: Targets, final: bool) -> Score | None:
+        """Return the test metric, or None if it is not finite. The `final` one uses all the test samples."""
+        metric = self._trainer.metric
+        if final and self._full_test and self._full_test[0] == number:
+            return self._full_test[1]
+        if self._trainer.server_has_data:
+            score = pooled([self._trainer.test(values, number, None if final else metric.target(targets))])
+        else:
+            timeout_s = self._scenario.run.reply_timeout_s
+            score = self.pool(number, grid.send_and_receive(self.requests(values, number), timeout=timeout_s))
+        if score and metric.meets(score.value, targets):  # A test stops early only on a miss.
+            self._full_test = number, score
+        return score
+
+    def requests(self, values: Vector, round_number: int) -> list[Message]:
+        """Ask every connected device for its share of the test samples."""
+        samples = -(-self._settings.test_samples // self._scenario.devices.count)
+        request = TestRequest(round=round_number, samples=samples, values=to_bytes(values))
+        return [self._roster.message(device, request, MessageType.EVALUATE) for device in self._roster.nodes]
+
+    def pool(self, round_number: int, replies: Iterable[Message]) -> Score | None:
+        """Pool the devices' scores by their samples, in the fleet's order."""
+        answers = sorted(dict(self._roster.answers(replies, TestReply)).items())
+        return pooled(
+            Score(reply.metric, reply.samples) for _, reply in answers if reply.round == round_number
+        )

@@ -13,6 +13,7 @@ from joulefl.core.errors import PayloadError
 from joulefl.core.messages import RECORD, Fields, Hello, Setup
 from joulefl.core.records import Bools, Layout
 from joulefl.core.scenario import Scenario
+from joulefl.server.transport.exchange import DirectGrid
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +27,7 @@ def _message(node: int, fields: Fields, kind: str) -> Message:
 class Roster:
     """Greets each new node with the scenario, and admits it under a device's name if its model fits.
 
-    A grid that authenticates its nodes has a method ``name_of(node_id)``, and that name overrules the
-    node's own claim. If it has ``dismiss(node_id, reason)``, a refused node is told why.
+    On a `DirectGrid`, the name that a node proved overrules its own claim, and a refused node is told why.
     """
 
     def __init__(self, scenario: Scenario, layout: Layout) -> None:
@@ -45,7 +45,7 @@ class Roster:
         self._refused &= present
         for node in self._devices.keys() - present:
             self.forget(self._devices[node])
-        name_of = getattr(grid, "name_of", lambda node: "")
+        name_of = grid.name_of if isinstance(grid, DirectGrid) else lambda node: ""
         proved = {node: name_of(node) for node in present - self._devices.keys() - self._refused}
         setups = [
             _message(
@@ -64,8 +64,8 @@ class Roster:
                 except PayloadError as error:
                     log.warning("Refused a device: %.300r", str(error))
                     self._refused.add(node)
-                    if dismiss := getattr(grid, "dismiss", None):
-                        dismiss(node, str(error))
+                    if isinstance(grid, DirectGrid):
+                        grid.dismiss(node, str(error))
                 else:
                     self._devices[node], self.nodes[device], joined[device] = device, node, hello
         return joined

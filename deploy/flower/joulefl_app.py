@@ -23,14 +23,14 @@ def main(grid: Grid, context: Context) -> None:
     from joulefl.core.loader import load_scenario, parse_overrides
     from joulefl.lab.report import write_report
     from joulefl.server.callbacks.console import describe
-    from joulefl.server.loop import Job
+    from joulefl.server.loop import RunLoop
     from joulefl.server.runs.folder import new_folder
 
     source, assignments, out = (str(context.run_config[key]) for key in ("scenario", "set", "out"))
     overrides = {"run.reply_timeout_s": REPLY_TIMEOUT_S} | parse_overrides(shlex.split(assignments))
     scenario = load_scenario(source, overrides)
     folder = Path(out or new_folder(Path("runs"), Path(source).stem)).absolute()
-    with Job(scenario, folder, bool(context.run_config["resume"])) as job:
+    with RunLoop(scenario, folder, bool(context.run_config["resume"])) as job:
         summary = job.run(grid)
         write_report(folder)
     print(describe(summary, folder))

@@ -1,26 +1,35 @@
-"""How logs, metrics and progress bars attach to the round loop."""
+"""How metrics, progress bars and edits of the targets attach to the round loop."""
 
-from __future__ import annotations
+from dataclasses import dataclass
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from joulefl.server.strategy import JouleStrategy
-
-#: One line of `rounds.jsonl`. docs/run-folder.md lists its keys.
-Line = dict[str, Any]
-#: The content of `summary.json`.
-Summary = dict[str, Any]
+from joulefl.core.metric import Metric
+from joulefl.core.records import Bools
+from joulefl.core.scenario import Scenario
+from joulefl.core.settings.run import Targets
+from joulefl.server.runs.record import Round, Summary
+from joulefl.server.runs.totals import Totals
 
 
-class Hook:
-    """Watches a run. The loop calls each method in its own thread, between rounds."""
+@dataclass(frozen=True)
+class Status:
+    """A run between two rounds."""
 
-    def start(self, strategy: JouleStrategy) -> None:
+    scenario: Scenario
+    metric: Metric
+    targets: Targets
+    """Those in force."""
+    totals: Totals
+    connected: Bools
+
+
+class Callback:
+    """Watches a run, in the loop's own thread. One that returns targets puts them in force."""
+
+    def start(self, status: Status) -> Targets | None:
         """Called before the first round, also of a resumed run."""
 
-    def after_round(self, strategy: JouleStrategy, line: Line) -> None:
+    def after_round(self, status: Status, record: Round) -> Targets | None:
         """Called after each round."""
 
-    def end(self, strategy: JouleStrategy, summary: Summary) -> None:
+    def end(self, status: Status, summary: Summary) -> None:
         """Called once the run has finished and its folder is written."""

@@ -1,21 +1,17 @@
 """A run in the terminal: the progress bar, and the closing lines."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from joulefl.server.callbacks.base import Hook, Line, Summary
+from joulefl.server.callbacks.base import Callback, Status
 from joulefl.server.runs.folder import REPORT
-
-if TYPE_CHECKING:
-    from joulefl.server.strategy import JouleStrategy
+from joulefl.server.runs.record import Round, Summary
 
 
-class ProgressBar(Hook):
+class ProgressBar(Callback):
     """Shows the metric, the joules and the latency. The bar fills toward the deadline, or the last round."""
 
     def __init__(self) -> None:
@@ -32,15 +28,15 @@ class ProgressBar(Hook):
         if self._progress.live.is_started:
             self._progress.stop()
 
-    def start(self, strategy: JouleStrategy) -> None:
+    def start(self, status: Status) -> None:
         self._progress.start()
 
-    def after_round(self, strategy: JouleStrategy, line: Line) -> None:
-        totals, run, name = strategy.totals, strategy.scenario.run, strategy.trainer.metric_name
-        if line[name] is not None:
-            self._metric = f"  {name} {line[name]:.3f}"
-        done = max(totals.rounds / run.rounds, run.stop_at_target * totals.time_s / strategy.targets.within_s)
-        latency_ms = line["latency_s"] * 1e3
+    def after_round(self, status: Status, record: Round) -> None:
+        totals, run, name = status.totals, status.scenario.run, status.metric.name
+        if record.score is not None:
+            self._metric = f"  {name} {record.score:.3f}"
+        done = max(totals.rounds / run.rounds, run.stop_at_target * totals.time_s / status.targets.within_s)
+        latency_ms = record.latency_s * 1e3
         text = f"round {totals.rounds}{self._metric}  {totals.energy_j:.3g} J  latency {latency_ms:.0f} ms"
         self._progress.update(self._task, completed=min(done, 1.0), description=text)
 

@@ -1,10 +1,8 @@
 """A run as Prometheus metrics. docs/monitoring.md lists them."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 from prometheus_client import (
     CollectorRegistry,
@@ -19,10 +17,10 @@ from prometheus_client import (
 
 from joulefl.core.connection import split_address
 from joulefl.core.errors import InputError
-from joulefl.server.callbacks import base as hooks
-
-if TYPE_CHECKING:
-    from joulefl.server.strategy import JouleStrategy
+from joulefl.core.metric import MSD
+from joulefl.server.callbacks.base import Callback, Status
+from joulefl.server.runs import record as records
+from joulefl.server.runs.record import DeviceWork, Round
 
 #: The first devices and queues, up to these numbers, get series of their own.
 MAX_DEVICES, MAX_QUEUES = 100, 32
@@ -31,36 +29,36 @@ OTHERS = "(others)"
 FAILURES = ("timeout", "error", "malformed", "non-finite", "outage")
 
 
-def energy_by_component(line: hooks.Line) -> dict[str, float]:
+def energy_by_component(record: Round) -> dict[str, float]:
     """Split a round's `energy_j`."""
-    devices_j = sum(device["energy_j"] for device in line["devices"])
-    compute_j = sum(device["compute_energy_j"] for device in line["devices"])
+    devices_j = sum(device.energy_j for device in record.devices)
+    compute_j = sum(device.compute_energy_j for device in record.devices)
     return {
         "compute": compute_j,
         "radio": max(devices_j - compute_j, 0.0),
-        "server": line["server"]["energy_j"],
-        "idle": line["idle_energy_j"],
-        "ris": line["ris_energy_j"],
+        "server": record.server.energy_j,
+        "idle": record.idle_energy_j,
+        "ris": record.ris_energy_j,
     }
 
 
 class _Series:
     """The metrics of one run. Counters start at 0 with the process; `run_*` gauges survive a resume."""
 
-    def __init__(self, strategy: JouleStrategy) -> None:
-        self.registry = CollectorRegistry()
-        scenario, gauge, counter = strategy.scenario, self._gauge, self._counter
+    def __init__(self, status: Status) -> None:
+        self.registry, self.status = CollectorRegistry(), status
+        scenario, gauge, counter = status.scenario, self._gauge, self._counter
 
         info = gauge("run_info", "The policy and the codec.", "policy", "codec")
         info.labels(scenario.policy.name, scenario.codec.name).set(1)
         self.finished = gauge("run_finished", "1 once the run has ended and its folder is written.")
-        gauge("run_reached", "1 once the target was met.").set_function(lambda: strategy.totals.reached)
-        gauge("run_rounds", "Rounds of the whole run.").set_function(lambda: strategy.totals.rounds)
+        gauge("run_reached", "1 once the target was met.").set_function(lambda: self.status.totals.reached)
+        gauge("run_rounds", "Rounds of the whole run.").set_function(lambda: self.status.totals.rounds)
         gauge("run_time_seconds", "Modelled time of the whole run.").set_function(
-            lambda: strategy.totals.time_s
+            lambda: self.status.totals.time_s
         )
         gauge("run_energy_joules", "Modelled energy of the whole run.").set_function(
-            lambda: strategy.totals.energy_j
+            lambda: self.status.totals.energy_j
         )
         self._progress = gauge(
             "last_progress_timestamp_seconds", "When the server started or last ended a round."
@@ -83,12 +81,11 @@ class _Series:
         for reason in FAILURES:
             self._failures.labels(reason)
 
-        self._metric_name = strategy.trainer.metric_name
-        name, unit = ("msd", "decibels") if self._metric_name == "msd_db" else ("accuracy", "ratio")
+        name, unit = ("msd", "decibels") if status.metric == MSD else ("accuracy", "ratio")
         self._metric = gauge(f"{name}_{unit}", "The task's metric when it was last measured.", "data")
         self._target = gauge(f"{name}_target_{unit}", "The metric's target.")
-        self._target.set(getattr(strategy.targets, self._metric_name))
-        self._limit.set(strategy.targets.latency_s)
+        self._target.set(status.metric.target(status.targets))
+        self._limit.set(status.targets.latency_s)
 
         self._chosen = counter("device_rounds", "Rounds in which the device was chosen.", "device")
         self._gradients = counter("device_gradients", "Its gradients that reached the model.", "device")
@@ -109,7 +106,7 @@ class _Series:
         self._named = dict.fromkeys(names[:MAX_DEVICES])
         connected = gauge("device_connected", "1 while the device is connected.", "device")
         for index, device in enumerate(self._named):
-            connected.labels(device).set_function(lambda i=index: i in strategy.roster.nodes)  # type: ignore[misc]
+            connected.labels(device).set_function(lambda i=index: self.status.connected[i])  # type: ignore[misc]
         for device in [*self._named, OTHERS][: len(names)]:
             self._chosen.labels(device)
             self._gradients.labels(device)
@@ -121,54 +118,54 @@ class _Series:
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(name, meaning, labels, namespace="joulefl", registry=self.registry)
 
-    def add_round(self, line: hooks.Line) -> None:
-        latency_s = line["latency_s"]
+    def add_round(self, record: Round) -> None:
+        latency_s = record.latency_s
         self._progress.set_to_current_time()
         self._rounds.inc()
         self._time.inc(latency_s)
-        self._validation.inc(line["validation_energy_j"])
-        for component, energy_j in energy_by_component(line).items():
+        self._validation.inc(record.validation_energy_j)
+        for component, energy_j in energy_by_component(record).items():
             self._energy.labels(component).inc(energy_j)
             self._power.labels(component).set(energy_j / latency_s if latency_s else 0.0)
-        for queue, backlog in list(line["queues"].items())[:MAX_QUEUES]:
-            self._queue.labels(queue).set(backlog)
+        for queue, backlog in list(record.queues.items())[:MAX_QUEUES]:
+            self._queue.labels(queue).set(backlog or 0.0)
         self._latency.set(latency_s)
-        if line["devices"]:
+        if record.devices:
             self._latencies.observe(latency_s)
-        self._limit.set(line["latency_limit_s"])
-        self._server_clock.set(line["server"]["freq_hz"])
-        self._target.set(line["target"])
-        self.set_metric("test", line[self._metric_name])
-        self.set_metric("validation", line["estimate"])
+        self._limit.set(record.latency_limit_s)
+        self._server_clock.set(record.server.freq_hz)
+        self._target.set(record.target)
+        self.set_metric("test", record.score)
+        self.set_metric("validation", record.estimate)
 
-        worked = {device["name"]: device for device in line["devices"]}
+        worked = {device.name: device for device in record.devices}
         for key, gauge in self._decided.items():
             for name in self._named:
-                gauge.labels(name).set(worked[name][key] if name in worked else 0)
-        for device in line["devices"]:
+                gauge.labels(name).set(getattr(worked[name], key) if name in worked else 0)
+        for device in record.devices:
             self._add_work(device)
 
     def set_metric(self, data: str, value: float | None) -> None:
         if value is not None:
             self._metric.labels(data).set(value)
 
-    def _add_work(self, device: dict[str, Any]) -> None:
-        name = device["name"] if device["name"] in self._named else OTHERS
+    def _add_work(self, device: DeviceWork) -> None:
+        name = device.name if device.name in self._named else OTHERS
         if name != OTHERS:
-            self._gain.labels(name).set(device["gain"])
+            self._gain.labels(name).set(device.gain)
         self._chosen.labels(name).inc()
-        if "failure" in device:
-            self._failures.labels(device["failure"]).inc()
+        if device.failure:
+            self._failures.labels(device.failure).inc()
         else:
             self._gradients.labels(name).inc()
-        self._bytes.labels(name, "up").inc(device["payload_bits"] / 8)
-        self._bytes.labels(name, "down").inc(device["downlink_bits"] / 8)
-        self._device_energy.labels(name, "modelled").inc(device["energy_j"])
-        if (measured_j := device.get("measured", {}).get("energy_j", -1.0)) >= 0:
+        self._bytes.labels(name, "up").inc(device.payload_bits / 8)
+        self._bytes.labels(name, "down").inc(device.downlink_bits / 8)
+        self._device_energy.labels(name, "modelled").inc(device.energy_j)
+        if (measured_j := (device.measured or {}).get("energy_j", -1.0)) >= 0:
             self._device_energy.labels(name, "measured").inc(measured_j)
 
 
-class Metrics(hooks.Hook):
+class Metrics(Callback):
     """Serves a run's metrics at ``http://address/metrics``, from now until it is closed."""
 
     def __init__(self, address: str) -> None:
@@ -189,17 +186,18 @@ class Metrics(hooks.Hook):
         with self._lock:
             return list(self._series.registry.collect()) if self._series else []
 
-    def start(self, strategy: JouleStrategy) -> None:
-        self._series = _Series(strategy)
+    def start(self, status: Status) -> None:
+        self._series = _Series(status)
 
-    def after_round(self, strategy: JouleStrategy, line: hooks.Line) -> None:
+    def after_round(self, status: Status, record: Round) -> None:
         assert self._series is not None
         with self._lock:
-            self._series.add_round(line)
+            self._series.status = status
+            self._series.add_round(record)
 
-    def end(self, strategy: JouleStrategy, summary: hooks.Summary) -> None:
+    def end(self, status: Status, summary: records.Summary) -> None:
         assert self._series is not None
-        self._series.set_metric("test", summary.get("test_accuracy", summary.get("msd_db")))
+        self._series.set_metric("test", summary[status.metric.summary_key])
         self._series.finished.set(1)
 
     def close(self) -> None:

@@ -1,26 +1,23 @@
 """Change a live run's targets by editing its scenario file."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from joulefl.core.errors import InputError
 from joulefl.core.loader import load_scenario
 from joulefl.core.scenario import Scenario
-from joulefl.server.callbacks.base import Hook, Line
+from joulefl.core.settings.run import Targets
+from joulefl.server.callbacks.base import Callback, Status
 from joulefl.server.runs.folder import SCENARIO, read_scenario
-
-if TYPE_CHECKING:
-    from joulefl.server.strategy import JouleStrategy
+from joulefl.server.runs.record import Round
 
 log = logging.getLogger(__name__)
 
 
-class TargetReload(Hook):
+class TargetReload(Callback):
     """Reads the scenario again between rounds, at most once in `every_s`, and applies edits of its targets.
 
     An edit counts once two reads in a row agree: an editor may empty a file before it writes it, and an
@@ -37,28 +34,28 @@ class TargetReload(Hook):
         self._handled: Scenario | str = self._original
         self._targets: dict[str, Any] = {}
 
-    def start(self, strategy: JouleStrategy) -> None:
+    def start(self, status: Status) -> Targets:
         """Apply what was edited while the run was stopped, without undoing its past `changes`."""
-        scenario = strategy.scenario
-        past = (change for change in scenario.changes if change.round <= strategy.totals.rounds)
+        scenario = status.scenario
+        past = (change for change in scenario.changes if change.round <= status.totals.rounds)
         scheduled = {name for change in past for name in change.model_dump(exclude_none=True)}
-        self._targets = strategy.targets.model_dump() | scenario.targets.model_dump(include=scheduled)
-        self._apply(strategy, self._original)
+        self._targets = status.targets.model_dump() | scenario.targets.model_dump(include=scheduled)
+        return self._apply(status, self._original)
 
-    def after_round(self, strategy: JouleStrategy, line: Line) -> None:
+    def after_round(self, status: Status, record: Round) -> Targets | None:
         if time.monotonic() - self._read_at < self._every_s:
-            return
+            return None
         self._read_at = time.monotonic()
         previous, self._last_read = self._last_read, self._read()
         if self._last_read != previous or previous == self._handled:
-            return
+            return None
         self._handled = previous
         if isinstance(previous, str):
             log.warning("Keeping the targets as they are: %s", previous)
-            return
+            return None
         if _with_targets_of(self._original, previous) != self._original:
             log.warning("%s: only edits of [targets] apply to a run in progress", self._source)
-        self._apply(strategy, previous)
+        return self._apply(status, previous)
 
     def _read(self) -> Scenario | str:
         """Return the scenario as it is now, or what is wrong with it."""
@@ -67,12 +64,12 @@ class TargetReload(Hook):
         except (InputError, OSError) as error:
             return str(error)
 
-    def _apply(self, strategy: JouleStrategy, scenario: Scenario) -> None:
+    def _apply(self, status: Status, scenario: Scenario) -> Targets:
         edits = {name: value for name, value in scenario.targets if value != self._targets[name]}
         self._targets |= edits
-        strategy.targets = strategy.targets.model_copy(update=edits)
         for name, value in edits.items():
-            log.info("targets.%s is %s from round %d on", name, value, strategy.totals.rounds + 1)
+            log.info("targets.%s is %s from round %d on", name, value, status.totals.rounds + 1)
+        return status.targets.model_copy(update=edits)
 
 
 def resumed(scenario: Scenario, folder: Path) -> Scenario:

@@ -3,20 +3,21 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from flwr.serverapp import Grid
 
 from joulefl.allocator.base import Policy, Problem
 from joulefl.channel_emulator import ledger
 from joulefl.core.errors import InputError
 from joulefl.core.messages import Hello, TrainReply
-from joulefl.core.records import Bill, Bools, Decision, Floats, Observation, State, Work
+from joulefl.core.records import Bill, Floats, Observation, State, Work
+from joulefl.server.network.base import Network, Readings
 from joulefl.server.network.device_fit import DeviceFit, Exchange
 from joulefl.server.network.probing import Allowance, is_due, probe
 from joulefl.server.network.time_fit import TimeFit
-from joulefl.server.problem import with_device
 from joulefl.server.roster import Roster
+from joulefl.server.transport.exchange import DirectGrid
 
 #: A surprise on a link is looked into at once if it comes to this share of the latency limit.
 _MATTERS = 0.15
@@ -29,8 +30,8 @@ _SERVER_JITTER_S = 0.002
 _TEST_SHARE = 0.2
 
 
-class MeasuredMedium:
-    """Stands in for `EmulatedMedium`, and learns each device from its rounds and from probes.
+class MeasuredNetwork(Network):
+    """Learns each device from its rounds and from probes.
 
     A round's latency runs from its planning to the model's step. The run's time also counts what lies between
     rounds: evaluation, probes and checkpoints. Energy is still modelled, from the measured times.
@@ -47,7 +48,6 @@ class MeasuredMedium:
         self.problem = self._given = replace(
             problem, scenario=scenario.model_copy(update={"server": fixed_server})
         )
-        """Replaced after each round: the strategy then remakes its policy."""
         self._now, self._sleep = now, sleep
         self._fits = [self._new_fit(device) for device in range(len(problem.fleet))]
         gradient_s = problem.server_cycles_per_gradient / server.freq_max_hz
@@ -63,14 +63,14 @@ class MeasuredMedium:
 
     def join(self, device: int, hello: Hello) -> None:
         """Start afresh with a device that has just joined: it may be on another link by now."""
-        self.problem = with_device(self.problem, device, hello)
+        super().join(device, hello)
         self._fits[device] = self._new_fit(device)
 
-    def prepare(self, grid: Any, roster: Roster) -> None:
+    def prepare(self, grid: Grid, roster: Roster) -> None:
         """Probe whoever needs it, and put what is known by now into the problem."""
-        if not hasattr(grid, "round_trip_s"):
+        if not isinstance(grid, DirectGrid):
             raise InputError("network.real needs `joulefl server`: no other runtime times each device's link")
-        began_s = self._now()
+        self._grid, self._roster, began_s = grid, roster, self._now()
         if self._counted_until_s is None:
             self._counted_until_s = began_s
         debt_s, connected = self._probing.debt_s(began_s), {d: self._fits[d] for d in sorted(roster.nodes)}
@@ -86,9 +86,10 @@ class MeasuredMedium:
             probe(grid, roster, self.problem, due, self._round, self._limit_s)
             self._probing.spend(began_s, 0.0 if newcomers else self._now() - began_s)
         fixed, per_sample = np.array([fit.compute.costs for fit in self._fits]).T
-        server = self.problem.scenario.server
-        decode = float(self._server.costs[1]) * server.freq_max_hz - server.cycles_per_gradient
-        self.problem = replace(self.problem, cycles_per_sample=per_sample, codec_cycles=(fixed, decode))
+        server_cycles = float(self._server.costs[1]) * self.problem.scenario.server.freq_max_hz
+        self.problem = replace(
+            self.problem, cycles_per_sample=per_sample, measured_cycles=(fixed, server_cycles)
+        )
 
     def observe(self, blank: Observation, downlink_bits: Floats, policy: Policy, state: State) -> Observation:
         """Give each device's upload rate, and as its delay all else that does not depend on the plan."""
@@ -115,17 +116,9 @@ class MeasuredMedium:
             backlog_s <= overdraft_s, backlog_s, (backlog_s - _MARGIN * self._limit_s) * affordable
         )
 
-    def outages(self, decision: Decision) -> Bools:
-        """TCP delivers or times out."""
-        return np.zeros(len(decision.devices), dtype=bool)
-
-    def settle(
-        self, work: Work, replies: Mapping[int, TrainReply], nodes: Mapping[int, int], grid: Any
-    ) -> tuple[Work, Bill]:
-        """Learn from the round. Return its work with the measured times in it, and the bill of that work.
-
-        What was learned of each link is added to the readings in its reply, and so to the log.
-        """
+    def settle(self, work: Work, replies: Mapping[int, TrainReply]) -> tuple[Work, Bill, Readings]:
+        """Learn from the round. Return its work with the measured times in it, and the bill of that work."""
+        logged = {device: dict(reply.readings) for device, reply in replies.items()}
         plan, server = work.decision, self.problem.scenario.server
         if not len(plan.devices):
             self._sleep(work.latency_limit_s)
@@ -137,8 +130,11 @@ class MeasuredMedium:
         freq_hz, busy_s = plan.freq_hz.copy(), np.minimum(work.cycles / plan.freq_hz, latency_s)
         rate_bps = plan.rate_bps.copy()
         for slot, device in enumerate(plan.devices.tolist()):
-            if device in replies and (took_s := grid.round_trip_s(nodes[device])) is not None:
-                fit, readings = self._fits[device], replies[device].readings
+            if (
+                device in replies
+                and (took_s := self._grid.round_trip_s(self._roster.nodes[device])) is not None
+            ):
+                fit, readings = self._fits[device], logged[device]
                 bits = self._downlink_bits[device], work.payload_bits[slot]
                 samples = int(plan.batch[slot]) * self.problem.scenario.task.local_steps
                 exchange = Exchange.of(took_s, readings, bits, samples, plan.freq_hz[slot])
@@ -162,7 +158,7 @@ class MeasuredMedium:
         )
         fleet = self.problem.fleet
         full_power_w = fleet.tx_power_max_w[plan.devices]  # A real radio does not turn itself down.
-        return work, ledger.itemize(self.problem.scenario, fleet, work, latency_s, full_power_w)
+        return work, ledger.itemize(self.problem.scenario, fleet, work, latency_s, full_power_w), logged
 
     def allows_test(self) -> bool:
         """Return whether to test on the devices now. On a slow link, that takes as long as many rounds."""
@@ -177,12 +173,6 @@ class MeasuredMedium:
             self._testing.spend(self._test_began_s, self._counted_until_s - self._test_began_s)
             self._test_began_s = None
         return self._counted_until_s - before_s
-
-    def state(self) -> State:
-        return {}
-
-    def restore(self, state: State) -> None:
-        """Devices join a resumed run anew, and are measured anew."""
 
     def _new_fit(self, device: int) -> DeviceFit:
         return DeviceFit(self._given.cycles(device, 0), self.problem.cycles_per_sample[device])

@@ -1,7 +1,6 @@
 """Probe links between rounds. A round gives one time for three unknowns, and none for a device left out."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from joulefl.allocator.base import Problem
 from joulefl.core.probes import MAX_PROBE_BYTES, PROBE, ProbeReply, ProbeRequest
 from joulefl.server.network.device_fit import PROBES, DeviceFit, Exchange
 from joulefl.server.roster import Roster
+from joulefl.server.transport.exchange import DirectGrid
 
 #: Rounds without news after which a device that was left out is probed, and one that works.
 IDLE_ROUNDS, WORKING_ROUNDS = 8, 64
@@ -41,7 +41,7 @@ def is_due(fit: DeviceFit, round_number: int) -> bool:
 
 
 def probe(
-    grid: Any,
+    grid: DirectGrid,
     roster: Roster,
     problem: Problem,
     fits: Mapping[int, DeviceFit],

@@ -16,7 +16,7 @@ from joulefl.core.credentials import Credentials
 from joulefl.server import flower_compat
 from joulefl.server.security.admission import Admission
 from joulefl.server.security.authority import Authority
-from joulefl.server.transport.exchange import ExchangeGrid
+from joulefl.server.transport.exchange import DirectGrid
 from joulefl.server.transport.link import Link
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def max_reply_bytes(model_values: int) -> int:
     return min(8 * model_values + 2**20, 2**31 - 1)
 
 
-class StreamGrid(ExchangeGrid):
+class StreamGrid(DirectGrid):
     """Listens for the devices of these `names`. Each connection is a new node, and a name has at most one.
 
     Use it in a ``with`` block. Devices redial after the block, unless `finish` told them not to.
@@ -81,11 +81,9 @@ class StreamGrid(ExchangeGrid):
         return [link.node_id for link in self._open_links()]
 
     def name_of(self, node_id: int) -> str:
-        """Return the name that a node proved, for a node of the latest `get_node_ids`."""
         return self._links[node_id].name
 
     def round_trip_s(self, node_id: int) -> float | None:
-        """Return the wall-clock time from sending a node's last answered message until the reply was in."""
         link = self._links.get(node_id)
         return link.round_trip_s if link else None
 
@@ -109,7 +107,6 @@ class StreamGrid(ExchangeGrid):
         return replies
 
     def dismiss(self, node_id: int, reason: str) -> None:
-        """Send an idle node away for good. Its client prints the reason and exits."""
         if link := self._links.get(node_id):
             link.dismiss(reason[:500])
 

@@ -8,7 +8,7 @@ import contextlib
 import copy
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,15 @@ import numpy as np
 from scipy import stats
 
 from joulefl.allocator import make_policy
-from joulefl.allocator.base import Problem
+from joulefl.allocator.base import Policy, Problem
 from joulefl.allocator.plugin import fault_in
-from joulefl.channel_emulator.local import LocalEmulator
 from joulefl.channel_emulator.plugin import PluginModel
 from joulefl.core.codecs import Codec, make_codec
 from joulefl.core.errors import InputError, PayloadError
 from joulefl.core.loader import load_scenario
-from joulefl.core.records import Decision, Feedback, Observation, Score, State, Vector
-from joulefl.core.scenario import Scenario
+from joulefl.core.records import Decision, Feedback, Observation, State, Vector
 from joulefl.core.state import read_states, states_to_bytes
-from joulefl.lab.rehearsal import cnn_problem
+from joulefl.lab.rehearsal import cnn_problem, power_law, rehearse
 
 __all__ = ["check_channel", "check_codec", "check_policy"]
 
@@ -41,29 +39,9 @@ def check_policy(
     Some rounds have nobody online, one device, a deep fade or lost gradients. In each, the plan must be
     feasible and the arguments untouched, and a new policy that is given the saved state must do the same.
     """
-    settings = load_scenario(scenario, {**(overrides or {}), "policy.name": name})
-    problem, emulator = cnn_problem(settings), LocalEmulator()
-    policy, time_s, samples = make_policy(problem), 0.0, 0
-    state = policy.start()
-    _require_equal(state, make_policy(problem).start(), "start should give the same state every time")
-    for number in range(1, rounds + 1):
-        seen = _observation(settings, emulator, number, time_s)
-        twin, saved = make_policy(problem), _saved_and_loaded(state)
-        plan = _call_purely(policy.decide, seen, state)
-        fault = fault_in(problem, seen, plan)
-        _require(fault is None, f"in round {number}, {fault}")
-        _require_equal(
-            plan, twin.decide(seen, saved), "decide should depend on its arguments and the seed alone"
-        )
-
-        samples += int(plan.batch.sum())
-        feedback = _feedback(problem, emulator, seen, plan, samples)
-        state, time_s = _call_purely(policy.update, seen, plan, feedback, state), time_s + feedback.latency_s
-        again = twin.update(seen, plan, feedback, saved)
-        _require_equal(state, again, "update should depend on its arguments and the seed alone")
-        _require(
-            all(np.isfinite(float(state[queue])) for queue in policy.queues), "queues should stay finite"
-        )
+    settings = load_scenario(scenario, {**(overrides or {}), "policy.name": name, "run.rounds": rounds})
+    for _ in rehearse(cnn_problem(settings), power_law(500), _hardship, make_policy=_Checked, lose_one_in=7):
+        pass
 
 
 def check_codec(name: str, overrides: Overrides = None, unbiased: bool = True) -> None:
@@ -113,23 +91,42 @@ def check_channel(
         )
 
 
-def _observation(scenario: Scenario, emulator: LocalEmulator, number: int, time_s: float) -> Observation:
-    channel, count = emulator.channel(scenario, number, time_s), scenario.devices.count
-    online = {3: np.zeros(count, bool), 5: np.arange(count) == count - 1}.get(number % 10, channel.online)
-    gain = channel.estimate.gain() * (1e-4 if number % 10 == 7 else 1)
-    return Observation(number, time_s, scenario.targets, online, gain, np.zeros(count))
+class _Checked(Policy):
+    """The scenario's policy. A twin that is given the saved state repeats each call."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self._policy = make_policy(problem)
+
+    def start(self) -> State:
+        state = self._policy.start()
+        _require_equal(
+            state, make_policy(self.problem).start(), "start should give the same state every time"
+        )
+        return state
+
+    def decide(self, observation: Observation, state: State) -> Decision:
+        plan = _call_purely(self._policy.decide, observation, state)
+        fault = fault_in(self.problem, observation, plan)
+        _require(fault is None, f"in round {observation.round}, {fault}")
+        again = make_policy(self.problem).decide(observation, _saved_and_loaded(state))
+        _require_equal(plan, again, "decide should depend on its arguments and the seed alone")
+        return plan
+
+    def update(self, observation: Observation, decision: Decision, feedback: Feedback, state: State) -> State:
+        new = _call_purely(self._policy.update, observation, decision, feedback, state)
+        again = make_policy(self.problem).update(observation, decision, feedback, _saved_and_loaded(state))
+        _require_equal(new, again, "update should depend on its arguments and the seed alone")
+        _require(
+            all(np.isfinite(float(new[name])) for name in self._policy.queues), "queues should stay finite"
+        )
+        return new
 
 
-def _feedback(
-    problem: Problem, emulator: LocalEmulator, seen: Observation, plan: Decision, samples: int
-) -> Feedback:
-    delivered = (plan.devices + seen.round) % 7 > 0
-    work = problem.work(seen, plan, delivered)
-    bill, error = emulator.charge(problem.scenario, work), 0.9 / np.sqrt(1 + samples / 10)
-    estimate = Score(1 - error, 256) if seen.round % 4 == 0 else None
-    return Feedback(
-        bill.latency_s, bill.energy_j, delivered, np.where(delivered, 2.5 * error, np.nan), estimate
-    )
+def _hardship(seen: Observation) -> Observation:
+    count, turn = len(seen.online), seen.round % 10
+    online = {3: np.zeros(count, bool), 5: np.arange(count) == count - 1}.get(turn, seen.online)
+    return replace(seen, online=online, gain=seen.gain * (1e-4 if turn == 7 else 1))
 
 
 def _check_unbiased(codec: Codec, vector: Vector, bits: float, draws: int = 100) -> None:

@@ -32,9 +32,9 @@ def until_target(needed, overrides=None, preset="headline", seed=0):
     """Return the seconds and joules that `needed` effective samples take."""
     energy_j = 0.0
     for step in rehearse(problem_of(overrides, preset, seed), power_law(needed)):
-        energy_j += step.bill.energy_j
+        energy_j += step.record.energy_j
         if step.samples >= needed:
-            return step.time_s, energy_j
+            return step.record.time_s, energy_j
     raise AssertionError("never reached")
 
 
@@ -113,7 +113,7 @@ def test_the_band_is_shared_almost_as_well_as_by_a_numerical_minimiser():
 @pytest.mark.parametrize("preset", ["headline", "mixed-fleet"])
 def test_mean_latency_ends_within_5_percent_of_its_limit(policy, preset):
     latencies_s = [
-        step.bill.latency_s for step in steps_of({"policy.name": policy}, preset=preset, rounds=50)
+        step.record.latency_s for step in steps_of({"policy.name": policy}, preset=preset, rounds=50)
     ]
     assert np.mean(latencies_s) == pytest.approx(0.05, rel=0.05)
     assert np.percentile(latencies_s, 95) <= 0.1
@@ -134,7 +134,7 @@ def test_a_curve_that_starts_flat_is_raced_from_early_on():
     def samples_after_1_5_s(accuracy, power):
         curve = power_law(100 * np.exp(0.45 / power), accuracy, power)
         settings = {"targets.accuracy": accuracy, "evaluation.validation_samples": 1000}
-        return next(step.samples for step in steps_of(settings, curve) if step.time_s >= 1.5)
+        return next(step.samples for step in steps_of(settings, curve) if step.record.time_s >= 1.5)
 
     assert samples_after_1_5_s(0.8, 0.19) > 2 * samples_after_1_5_s(0.9, 0.8)
 
@@ -148,7 +148,7 @@ def test_with_idle_power_joule_races_to_the_end():
 
 
 def power_w(steps):
-    return sum(step.bill.energy_j for step in steps) / sum(step.bill.latency_s for step in steps)
+    return sum(step.record.energy_j for step in steps) / sum(step.record.latency_s for step in steps)
 
 
 def test_joule_holds_the_target_cheaply_and_wakes_on_drift():
@@ -207,7 +207,7 @@ def test_any_targets_leave_every_number_finite(targets):
     for step in steps_of({"targets": targets}, rounds=40):
         assert len(step.decision.devices)
         assert np.isfinite(
-            [step.bill.energy_j, step.bill.latency_s, *(step.state[name] for name in "YZF")]
+            [step.record.energy_j, step.record.latency_s, *(step.state[name] for name in "YZF")]
         ).all()
 
 

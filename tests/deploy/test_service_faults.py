@@ -20,7 +20,7 @@ from joulefl.core.connection import split_address
 from joulefl.core.messages import RECORD
 from joulefl.lab import simulation
 from joulefl.lab.grid import InProcessGrid
-from joulefl.server.loop import Job
+from joulefl.server.loop import RunLoop
 from joulefl.server.runs.folder import MODEL, ROUNDS, read_summary
 
 pytestmark = pytest.mark.slow
@@ -165,7 +165,7 @@ def test_bad_replies_are_counted_and_never_reach_the_model(tmp_path, monkeypatch
     alone = site.scenario.model_copy(
         update={"run": site.scenario.run.model_copy(update={"slowdown": 0, "join_timeout_s": 0.01})}
     )
-    with Job(alone, tmp_path / "alone") as job:
+    with RunLoop(alone, tmp_path / "alone") as job:
         job.run(WithoutDevice2(make_client_app(), 2))
     assert (site.out / MODEL).read_bytes() == (tmp_path / "alone" / MODEL).read_bytes()
 
@@ -213,8 +213,8 @@ def test_a_server_left_alone_saves_and_exits(tmp_path):
         server.ends(1, "no device was connected for 3 s")
         for address in (site.address, metrics):
             socket.create_server(split_address(address)).close()
-    with Job(site.scenario, site.out, resume=True) as job:
-        assert job.strategy.totals.rounds == len(site.rounds()) > 5
+    with RunLoop(site.scenario, site.out, resume=True) as job:
+        assert job.strategy.allocation.totals.rounds == len(site.rounds()) > 5
 
 
 def test_a_client_gives_up_when_told_to(site):

@@ -55,7 +55,7 @@ def test_it_learns_each_link_and_processor_and_holds_the_limit():
     shelf.truths[1].sample_s = 0.03
     lines = shelf.play(60)
     assert mean_latency_s(lines) == pytest.approx(LIMIT_S, rel=0.1)
-    problem = shelf.strategy.problem
+    problem = shelf.strategy.allocation.problem
     assert list(problem.fleet.freq_min_hz) == list(problem.fleet.freq_max_hz)
     for number, truth in enumerate(shelf.truths, 1):
         last = work_of(lines, number)[-1]
@@ -140,7 +140,7 @@ def test_a_shift_of_the_wifi_signal_has_the_link_probed():
     ],
 )
 def test_on_an_emulated_channel_too_the_fleet_takes_a_boards_own_steps(hardware, steps_hz):
-    problem = Shelf(truths(), {"network.real": False}).strategy.problem
+    problem = Shelf(truths(), {"network.real": False}).strategy.allocation.problem
     fleet = with_device(problem, 1, Hello(name="device-2", signature="", samples=5, hardware=hardware)).fleet
     assert fleet.freq_steps_hz == ((), steps_hz, ())
     assert fleet.clock_hz(np.array([1]), np.array([7e8])) == (steps_hz or [7e8])[-1]

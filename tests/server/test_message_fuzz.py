@@ -8,6 +8,7 @@ import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import to_builtins
 from services import lms_settings, outcomes
 
 from joulefl.client import flower_compat as client_side
@@ -79,7 +80,7 @@ def test_one_device_cannot_stop_the_server_or_spoil_its_numbers(overrides, data)
     strategy, grid = JouleStrategy(scenario_with(**overrides)), Fuzzed(make_client_app(), 2)
     for _ in range(3):
         assert strategy.admit(grid, 1) >= 1
-        line = strategy.play_round(grid)
+        line = to_builtins(strategy.play_round(grid))
         json.dumps(line, allow_nan=False)
         assert line["energy_j"] >= 0
     assert np.isfinite(strategy.model.scored_values()).all()
@@ -102,7 +103,7 @@ def test_a_device_answers_any_instruction_and_still_works_afterwards(downlink_bi
         strategy = JouleStrategy(scenario_with(codec={"downlink_bits": downlink_bits}))
         grid = InProcessGrid(fuzzed, 2)
         strategy.admit(grid, 1)
-        assert [outcomes(strategy.play_round(grid)) for _ in range(3)] == [
+        assert [outcomes(to_builtins(strategy.play_round(grid))) for _ in range(3)] == [
             {"device-1": "ok", "device-2": "ok"}
         ] * 3
         return strategy.model.scored_values()

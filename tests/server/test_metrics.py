@@ -13,7 +13,7 @@ from services import free_address, lms_settings
 
 import joulefl
 from joulefl.core.errors import InputError
-from joulefl.server.callbacks.base import Hook
+from joulefl.server.callbacks.base import Callback
 from joulefl.server.callbacks.metrics import MAX_DEVICES, OTHERS, Metrics
 
 needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
@@ -37,7 +37,7 @@ class Scrape:
         return sum(self.values(name, **labels))
 
 
-class Rewrite(Hook):
+class Rewrite(Callback):
     """Changes each line before the metrics see it."""
 
     def __init__(self, change):

@@ -6,7 +6,7 @@ from services import lms_settings
 
 import joulefl
 from joulefl.core.loader import load_scenario
-from joulefl.server.callbacks.base import Hook
+from joulefl.server.callbacks.base import Callback
 from joulefl.server.callbacks.reload import TargetReload, resumed
 from joulefl.server.runs.restart import next_run
 
@@ -22,7 +22,7 @@ def file(tmp_path):
     return tmp_path / "scenario.toml"
 
 
-class Editor(Hook):
+class Editor(Callback):
     """After the given rounds, writes a text to the file, deletes it for None, or raises an exception."""
 
     def __init__(self, file, edits):
@@ -39,8 +39,8 @@ class Editor(Hook):
 
 
 def limits(file, edits, overrides=None, scenario=None, **options):
-    hooks = [Editor(file, edits), TargetReload(file, overrides, every_s=0)]
-    result = joulefl.run(scenario or file, overrides=overrides, hooks=hooks, report=False, **options)
+    callbacks = [Editor(file, edits), TargetReload(file, overrides, every_s=0)]
+    result = joulefl.run(scenario or file, overrides=overrides, callbacks=callbacks, report=False, **options)
     return [line["latency_limit_s"] for line in result.rounds]
 
 

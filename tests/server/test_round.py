@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import ConfigRecord, Message, RecordDict
+from msgspec import to_builtins
 from small_runs import CNN, LMS, run
 
 from joulefl.allocator import POLICIES
@@ -34,7 +35,7 @@ def play(overrides, tamper=list, rounds=5):
     strategy = JouleStrategy(load_scenario("mnist", overrides))
     grid = TamperedGrid(strategy, tamper)
     strategy.admit(grid, 1.0)
-    return strategy, [strategy.play_round(grid) for _ in range(rounds)]
+    return strategy, [to_builtins(strategy.play_round(grid)) for _ in range(rounds)]
 
 
 def check_line(line, noise_w_per_hz=10**-20.4):
@@ -113,7 +114,7 @@ def test_a_bad_reply_is_charged_and_counted_but_never_reaches_the_model(tamper, 
         check_line(line)
         assert [d.get("failure") for d in line["devices"][:2]] == [failure, None]
         assert line["devices"][0]["energy_j"] > 0
-    assert strategy.totals.failures == 2
+    assert strategy.allocation.totals.failures == 2
 
 
 def test_nan_gradients_leave_the_model_unchanged(monkeypatch):
@@ -122,7 +123,7 @@ def test_nan_gradients_leave_the_model_unchanged(monkeypatch):
     monkeypatch.setattr(strategy.trainer, "train", lambda values, *rest: train(values * np.nan, *rest))
     grid = TamperedGrid(strategy, list)
     strategy.admit(grid, 1.0)
-    line = strategy.play_round(grid)
+    line = to_builtins(strategy.play_round(grid))
     assert {device["failure"] for device in line["devices"]} == {"non-finite"}
     assert np.array_equal(strategy.model.weights, strategy.trainer.initial_values())
 

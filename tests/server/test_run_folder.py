@@ -13,7 +13,7 @@ from small_runs import CNN, LMS, run, set_options
 
 import joulefl
 from joulefl.core.loader import load_scenario
-from joulefl.server.callbacks.base import Hook
+from joulefl.server.callbacks.base import Callback
 from joulefl.server.runs.folder import RunFolder, new_folder
 from joulefl.tasks.images import image_task
 
@@ -24,7 +24,7 @@ def results(folder):
     return {name: (folder / name).read_bytes() for name in RESULTS}
 
 
-class Interrupt(Hook):
+class Interrupt(Callback):
     def __init__(self, round_number):
         self.round_number = round_number
 
@@ -45,7 +45,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, settings):
     settings = {"run.checkpoint_every_s": 0} | settings
     run(settings, out=tmp_path / "whole")
     with pytest.raises(KeyboardInterrupt):
-        run(settings, out=tmp_path / "broken", hooks=[Interrupt(3)])
+        run(settings, out=tmp_path / "broken", callbacks=[Interrupt(3)])
     with (tmp_path / "broken" / "rounds.jsonl").open("a") as log:
         log.write('{"round": 4, "time')
     run(settings, out=tmp_path / "broken", resume=True)

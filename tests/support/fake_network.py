@@ -4,14 +4,16 @@ import json
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec import to_builtins
 
 from joulefl.client.app import make_client_app
 from joulefl.core.loader import load_scenario
 from joulefl.core.messages import RECORD
 from joulefl.core.records import Layout, Score
 from joulefl.lab.grid import InProcessGrid
-from joulefl.server.network.measured import MeasuredMedium
+from joulefl.server.network.measured import MeasuredNetwork
 from joulefl.server.strategy import JouleStrategy
+from joulefl.server.transport.exchange import DirectGrid
 from joulefl.tasks.base import Trainer, Update
 
 WEIGHTS = 4000
@@ -51,7 +53,7 @@ class Noise(Trainer):
     score_on_device = test = export = validate
 
 
-class Shelf(InProcessGrid):
+class Shelf(InProcessGrid, DirectGrid):
     """The real client and strategy. Each exchange takes the time that `truths` say, give or take `noise`."""
 
     def __init__(self, truths, overrides=(), noise=0.05, seed=0):
@@ -63,7 +65,9 @@ class Shelf(InProcessGrid):
         scenario, trainer = load_scenario("mnist", settings | dict(overrides)), Noise()
         super().__init__(make_client_app(trainer=trainer), len(truths))
         self.strategy = JouleStrategy(scenario, trainer=trainer)
-        self.strategy.medium = MeasuredMedium(self.strategy.problem, lambda: self.now_s, self.sleep)
+        self.strategy.allocation.network = MeasuredNetwork(
+            self.strategy.allocation.problem, lambda: self.now_s, self.sleep
+        )
 
     def sleep(self, seconds):
         self.now_s += seconds
@@ -72,8 +76,14 @@ class Shelf(InProcessGrid):
         lines = []
         for _ in range(rounds):
             self.strategy.admit(self, 1.0)
-            lines.append(self.strategy.play_round(self))
+            lines.append(to_builtins(self.strategy.play_round(self)))
         return lines
+
+    def name_of(self, node_id):
+        return ""
+
+    def dismiss(self, node_id, reason):
+        raise AssertionError(reason)
 
     def round_trip_s(self, node_id):
         return self._round_trips_s[node_id]

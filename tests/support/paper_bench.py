@@ -9,6 +9,7 @@ from joulefl.channel_emulator.local import LocalEmulator
 from joulefl.core import cost
 from joulefl.core.codecs import make_codec
 from joulefl.core.loader import load_scenario
+from joulefl.core.records import Observation
 from joulefl.lab import rehearsal
 from joulefl.tasks.lms import LmsTrainer
 
@@ -33,7 +34,9 @@ def problem_of(preset="headline", overrides=None, seed=100, curvature=None):
 
 
 def observe(problem, round_number=1):
-    return rehearsal.observe(LocalEmulator(), problem.scenario, round_number, 0.0)
+    channel = LocalEmulator().channel(problem.scenario, round_number, 0.0)
+    gain = channel.estimate.gain()
+    return Observation(round_number, 0.0, problem.scenario.targets, channel.online, gain, 0 * gain)
 
 
 def curve(needed):
@@ -63,7 +66,7 @@ def drive(problem, rounds, accuracy_of=None, until=None, alter=lambda observatio
     overrides = {"run.rounds": rounds, "evaluation.validation_samples": 256}
     problem, trace = replace(problem, scenario=load_scenario(problem.scenario, overrides)), Trace()
     for step in rehearsal.rehearse(problem, accuracy_of or curve(550), alter):
-        values = step.decision, step.state, step.bill.latency_s, step.bill.energy_j, step.accuracy
+        values = step.decision, step.state, step.record.latency_s, step.record.energy_j, step.accuracy
         for column, value in zip(vars(trace).values(), values, strict=True):
             column.append(value)
         if until and step.accuracy >= until:

@@ -12,7 +12,7 @@ from joulefl.core.errors import InputError
 from joulefl.core.loader import load_scenario
 from joulefl.core.plugins import PluginError, load_object
 from joulefl.lab.grid import InProcessGrid
-from joulefl.server.loop import Job
+from joulefl.server.loop import RunLoop
 from joulefl.tasks import make_trainer
 from joulefl.tasks.factory import load_task
 from joulefl.tasks.trial import FLOPS_PER_CYCLE
@@ -123,7 +123,7 @@ def test_devices_with_their_own_folders_repeat_the_simulation_for_a_server_witho
     overrides = {"run.rounds": 8, "targets.accuracy": 1e9}
     simulated = joulefl.run(scenario("on_devices", overrides | {"task.data_dir": folders[0].parent}))
     apps = [make_client_app(Local(f"{TASKS}:on_devices", str(folder))) for folder in folders]
-    with Job(scenario("on_devices", overrides), None) as job:
+    with RunLoop(scenario("on_devices", overrides), None) as job:
         assert job.run(SeparateDevices(apps)) == simulated.summary
     assert simulated.summary["test_accuracy"] == pytest.approx((10 * 50 + 5 * 1025) / 15, abs=25)
     assert {device["name"] for line in simulated.rounds for device in line["devices"]} == {

@@ -39,7 +39,7 @@ def run(
 
     try:
         with ProgressBar() as bar:
-            result = simulation.run(scenario, out=out, resume=resume, hooks=[bar])
+            result = simulation.run(scenario, out=out, resume=resume, callbacks=[bar])
     except KeyboardInterrupt:
         typer.echo(f"Interrupted. To continue, repeat the command with --resume --out {out}", err=True)
         raise typer.Exit(130) from None

@@ -129,7 +129,7 @@ def server(
     split_address(listen)
     from joulefl.core.loader import parse_overrides
     from joulefl.lab.served import serve
-    from joulefl.server.callbacks.base import Hook
+    from joulefl.server.callbacks.base import Callback
     from joulefl.server.callbacks.console import ProgressBar, describe
     from joulefl.server.callbacks.reload import TargetReload, resumed
     from joulefl.server.runs.folder import latest_folder, new_folder
@@ -141,17 +141,23 @@ def server(
         out = out or latest_folder(Path("runs"), loaded)
         loaded = resumed(loaded, out)
     out = out or new_folder(Path("runs"), Path(scenario).stem)
-    hooks: list[Hook] = [TargetReload(scenario, parse_overrides(assignments or ()))]
+    callbacks: list[Callback] = [TargetReload(scenario, parse_overrides(assignments or ()))]
     _stop_on_sigterm()
     with ExitStack() as stack:
         if metrics:
             from joulefl.server.callbacks.metrics import Metrics
 
-            hooks.append(stack.enter_context(Metrics(metrics)))
+            callbacks.append(stack.enter_context(Metrics(metrics)))
         try:
             with ProgressBar() as bar:
                 summary = serve(
-                    loaded, listen, own, out=out, resume=resume, emulator=emulator, hooks=[*hooks, bar]
+                    loaded,
+                    listen,
+                    own,
+                    out=out,
+                    resume=resume,
+                    emulator=emulator,
+                    callbacks=[*callbacks, bar],
                 )
         except KeyboardInterrupt:
             options = "" if runs else f" with --resume --out {out}"

@@ -15,8 +15,8 @@ from joulefl.core.errors import InputError, JouleflError
 from joulefl.core.files import write_atomically
 from joulefl.core.scenario import Scenario
 from joulefl.lab.workers import Workers, open_workers
-from joulefl.server.callbacks.base import Summary
 from joulefl.server.runs import folder as run_folder
+from joulefl.server.runs.record import Summary
 
 if TYPE_CHECKING:
     from joulefl.lab.simulation import Result

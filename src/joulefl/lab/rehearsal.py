@@ -5,27 +5,29 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from joulefl.allocator import Problem, make_policy
+from joulefl.allocator.base import Policy, Problem
 from joulefl.channel_emulator.local import LocalEmulator
 from joulefl.core import cost, rng
 from joulefl.core.codecs import make_codec
+from joulefl.core.metric import Metric
 from joulefl.core.progress import sample_worth, step_worth
-from joulefl.core.records import Bill, Decision, Emulator, Feedback, Observation, Score, State
+from joulefl.core.records import Decision, Floats, Observation, Score, State
 from joulefl.core.scenario import Scenario
+from joulefl.server.network.emulated import EmulatedNetwork
+from joulefl.server.round import Allocation, Scores, Uploads
+from joulefl.server.runs.record import Round
 
 #: The accuracy after so many effective samples, in a given round.
 Curve = Callable[[float, int], float]
-_CHANGEABLE = ("accuracy", "msd_db", "latency_s")
 
 
 @dataclass(frozen=True)
 class Step:
-    """One round. `time_s` and `samples` (effective ones) are totals at its end."""
+    """One round. `samples` are the effective ones so far."""
 
     observation: Observation
     decision: Decision
-    bill: Bill
-    time_s: float
+    record: Round
     samples: float
     accuracy: float
     state: State
@@ -43,32 +45,31 @@ def power_law(needed: float, accuracy: float = 0.9, power: float = 0.6) -> Curve
     return lambda samples, _: 1 - min(0.9, (1 - accuracy) * (max(samples, 1) / needed) ** -power)
 
 
-def observe(emulator: Emulator, scenario: Scenario, number: int, time_s: float) -> Observation:
-    """Return what a policy sees of a round's direct links, and the targets then in force."""
-    channel, targets = emulator.channel(scenario, number, time_s), scenario.targets
-    changed = {name: scenario.changed(name, number, getattr(targets, name)) for name in _CHANGEABLE}
-    gain = channel.estimate.gain()
-    return Observation(number, time_s, targets.model_copy(update=changed), channel.online, gain, 0 * gain)
-
-
 def rehearse(
-    problem: Problem, curve: Curve, alter: Callable[[Observation], Observation] = lambda seen: seen
+    problem: Problem,
+    curve: Curve,
+    alter: Callable[[Observation], Observation] = lambda seen: seen,
+    *,
+    make_policy: Callable[[Problem], Policy] | None = None,
+    lose_one_in: int = 0,
 ) -> Iterator[Step]:
-    """Yield `run.rounds` steps. Every gradient arrives, and estimates have their binomial noise."""
-    scenario, policy, emulator = problem.scenario, make_policy(problem), LocalEmulator()
-    state, time_s, samples = policy.start(), 0.0, 0.0
-    every = scenario.evaluation.every_rounds
+    """Yield `run.rounds` steps. Policies see what `alter` makes of a round, and estimates with their noise."""
+
+    class Altered(EmulatedNetwork):
+        def observe(self, blank: Observation, bits: Floats, policy: Policy, state: State) -> Observation:
+            return alter(super().observe(blank, bits, policy, state))
+
+    scenario, count, samples = problem.scenario, len(problem.fleet), 0.0
+    rounds = Allocation(Altered(problem, LocalEmulator()), Metric(), make_policy)
+    every, size = scenario.evaluation.every_rounds, scenario.evaluation.validation_samples
     for number in range(1, scenario.run.rounds + 1):
-        seen = alter(observe(emulator, scenario, number, time_s))
-        plan = policy.decide(seen, state)
-        ones = np.ones(len(plan.devices))
-        bill = emulator.charge(scenario, problem.work(seen, plan, ones > 0))
-        time_s += bill.latency_s
-        samples += step_worth(float(np.sum(plan.batch * sample_worth(plan.bits))))
-        accuracy, size, estimate = curve(samples, number), scenario.evaluation.validation_samples, None
+        plan = rounds.plan(np.ones(count, bool), np.zeros(count))
+        delivered = (plan.devices + number) % (lose_one_in or np.inf) > 0
+        rounds.charge(Uploads(delivered, problem.payload_bits(plan.bits), np.where(delivered, 1.0, np.nan)))
+        samples += step_worth(float(np.sum(delivered * plan.batch * sample_worth(plan.bits))))
+        accuracy, estimate = curve(samples, number), None
         if every and number % every == 0:
             right = rng.generator(scenario.run.seed, "rehearsal", number).binomial(size, accuracy)
             estimate = Score(right / size, size)
-        feedback = Feedback(bill.latency_s, bill.energy_j, ones > 0, ones, estimate)
-        state = policy.update(seen, plan, feedback, state)
-        yield Step(seen, plan, bill, time_s, samples, accuracy, state)
+        record = rounds.close(Scores(estimate))
+        yield Step(rounds.observation, plan, record, samples, accuracy, rounds.state)

@@ -8,8 +8,9 @@ from pathlib import Path
 from joulefl.channel_emulator.rpc.remote import RemoteEmulator
 from joulefl.core.credentials import Credentials
 from joulefl.core.scenario import Scenario
-from joulefl.server.callbacks.base import Hook, Summary
-from joulefl.server.loop import Job
+from joulefl.server.callbacks.base import Callback
+from joulefl.server.loop import RunLoop
+from joulefl.server.runs.record import Summary
 from joulefl.server.transport.stream import StreamGrid
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ def serve(
     out: Path,
     resume: bool = False,
     emulator: str | None = None,
-    hooks: Sequence[Hook] = (),
+    callbacks: Sequence[Callback] = (),
 ) -> Summary:
     """Run a scenario on the devices that dial `address`, with the emulator at `emulator` or else our own.
 
@@ -31,14 +32,14 @@ def serve(
     """
     with ExitStack() as stack:
         remote = stack.enter_context(closing(RemoteEmulator(emulator, credentials))) if emulator else None
-        job = Job(scenario, out, resume, remote)
+        job = RunLoop(scenario, out, resume, remote)
         layout, names = job.strategy.trainer.layout, scenario.devices.all_names
         grid = StreamGrid(
             address, credentials, names, layout.weights + layout.buffers, scenario.run.reply_timeout_s
         )
         with grid, job:
             log.info("Listening on %s for %d devices. The run folder is %s", address, len(names), out)
-            summary = job.run(grid, hooks)
+            summary = job.run(grid, callbacks)
             grid.finish()
 
             from joulefl.lab.report import write_report  # Its libraries need not sit in memory all run.

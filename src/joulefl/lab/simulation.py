@@ -6,14 +6,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from msgspec import to_builtins
+
 from joulefl.core.errors import InputError
 from joulefl.core.loader import load_scenario
 from joulefl.core.scenario import Scenario
 from joulefl.lab.grid_threads import simulated_devices
-from joulefl.server.callbacks.base import Hook, Line, Summary
-from joulefl.server.loop import Job
+from joulefl.server.callbacks.base import Callback, Status
+from joulefl.server.loop import RunLoop
 from joulefl.server.runs.folder import read_rounds
-from joulefl.server.strategy import JouleStrategy
+from joulefl.server.runs.record import Round, Summary
 
 
 @dataclass
@@ -23,20 +25,20 @@ class Result:
     summary: Summary
     """The content of `summary.json`."""
     folder: Path | None
-    _kept: list[Line] = field(repr=False)
+    _kept: list[Round] = field(repr=False)
 
     @cached_property
-    def rounds(self) -> list[Line]:
+    def rounds(self) -> list[dict[str, Any]]:
         """The lines of `rounds.jsonl`. With a folder, they are read on first use."""
-        return list(read_rounds(self.folder)) if self.folder else self._kept
+        return list(map(to_builtins, read_rounds(self.folder) if self.folder else self._kept))
 
 
-class _Keep(Hook):
+class _Keep(Callback):
     def __init__(self) -> None:
-        self.lines: list[Line] = []
+        self.lines: list[Round] = []
 
-    def after_round(self, strategy: JouleStrategy, line: Line) -> None:
-        self.lines.append(line)
+    def after_round(self, status: Status, record: Round) -> None:
+        self.lines.append(record)
 
 
 def run(
@@ -46,7 +48,7 @@ def run(
     seed: int | None = None,
     out: str | Path | None = None,
     resume: bool = False,
-    hooks: Sequence[Hook] = (),
+    callbacks: Sequence[Callback] = (),
     report: bool = True,
 ) -> Result:
     """Run a scenario, given as a TOML file or a preset.
@@ -56,7 +58,7 @@ def run(
         seed: In the place of the scenario's `run.seed`, which is 0 unless set.
         out: The run folder to write. With None, nothing is written.
         resume: Continue from the checkpoint in `out`.
-        hooks: Called before, during and after the run.
+        callbacks: Called before, during and after the run.
         report: Whether the folder gets its `report.html`.
     """
     if overrides or seed is not None or not isinstance(scenario, Scenario):
@@ -66,8 +68,8 @@ def run(
     if scenario.network.real:
         raise InputError("network.real needs real devices: use `joulefl server` and `joulefl client`")
     folder, keep = None if out is None else Path(out).absolute(), _Keep()
-    with Job(scenario, folder, resume) as job, simulated_devices(scenario, job.strategy.trainer) as grid:
-        summary = job.run(grid, hooks if folder else [*hooks, keep])
+    with RunLoop(scenario, folder, resume) as job, simulated_devices(scenario, job.strategy.trainer) as grid:
+        summary = job.run(grid, callbacks if folder else [*callbacks, keep])
         if folder and report:
             from joulefl.lab.report import write_report
 

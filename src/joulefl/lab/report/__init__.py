@@ -11,8 +11,8 @@ from joulefl.lab.report.digest import COMPONENTS, Digest
 from joulefl.lab.report.metric import Metric
 from joulefl.lab.report.page import write_page
 from joulefl.lab.sweep.plan import MANIFEST
-from joulefl.server.callbacks.base import Summary
 from joulefl.server.runs.folder import ROUNDS, SCENARIO, read_scenario, read_summary
+from joulefl.server.runs.record import Summary
 
 
 def write_report(folder: str | Path) -> Path:

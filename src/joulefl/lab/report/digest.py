@@ -7,61 +7,19 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from joulefl.core.cost import make_fleet
 from joulefl.core.errors import InputError
 from joulefl.core.settings.devices import Devices
+from joulefl.server.runs.folder import read_rounds
+from joulefl.server.runs.record import Round
 
 #: The most points on a curve. A longer run puts several rounds in each.
 MAX_SPANS = 500
 #: The most rows in the picture of who was chosen. A larger fleet puts several devices in each.
 MAX_ROWS = 100
 COMPONENTS = ("Device processors", "Radios", "Server", "Idle", "RIS")
-
-
-class _Measured(msgspec.Struct, gc=False):
-    energy_j: float | None = None
-    metered_s: float = 0.0
-
-
-class _Device(msgspec.Struct, gc=False):
-    name: str
-    bits: float
-    batch: float
-    freq_hz: float
-    payload_bits: float
-    compute_energy_j: float
-    energy_j: float
-    failure: str | None = None
-    measured: _Measured | None = None
-
-
-class _Server(msgspec.Struct, gc=False):
-    energy_j: float
-
-
-class _Line(msgspec.Struct, gc=False):
-    """The keys that a report needs. The decoder skips the others, which is most of its speed."""
-
-    round: int
-    time_s: float
-    latency_s: float
-    latency_limit_s: float
-    target: float
-    energy_j: float
-    idle_energy_j: float
-    online: int
-    queues: dict[str, float | None]
-    server: _Server
-    devices: list[_Device]
-    ris_energy_j: float = 0.0
-    validation_energy_j: float = 0.0
-    accuracy: float | None = None
-    msd_db: float | None = None
-    estimate: float | None = None
-    test_samples: int | None = None
 
 
 @dataclass(slots=True)
@@ -100,7 +58,7 @@ class Score:
 class Span:
     """Consecutive rounds that make one point of each curve. Latencies leave empty rounds out."""
 
-    last: _Line = field(init=False)
+    last: Round = field(init=False)
     rounds: int = 0
     worked_rounds: int = 0
     duration_s: float = 0.0
@@ -140,7 +98,7 @@ class Digest:
         #: Uploads, the sum of their bits a weight, and failures; each by row of devices and by span.
         cells = np.zeros((3, max(rows.values()) + 1, MAX_SPANS))
 
-        lines = _lines(log, count)
+        lines = islice(read_rounds(log.parent), count)
         while True:
             span, usages = self._fold(islice(lines, self.rounds_per_span))
             if not span.rounds:
@@ -170,7 +128,7 @@ class Digest:
     def scores(self) -> list[Score]:
         return [span.score for span in self.spans if span.score]
 
-    def _fold(self, lines: Iterator[_Line]) -> tuple[Span, dict[str, Usage]]:
+    def _fold(self, lines: Iterator[Round]) -> tuple[Span, dict[str, Usage]]:
         span = Span()
         usages: dict[str, Usage] = {}
         for line in lines:
@@ -183,7 +141,7 @@ class Digest:
             span.server_j += line.server.energy_j
             span.idle_j += line.idle_energy_j
             span.ris_j += line.ris_energy_j
-            if (value := line.accuracy if line.msd_db is None else line.msd_db) is not None:
+            if (value := line.score) is not None:
                 span.score = Score(line.time_s, self.energy_j, value, line.test_samples)
             if line.estimate is not None:
                 span.estimate = Score(line.time_s, self.energy_j, line.estimate)
@@ -204,10 +162,10 @@ class Digest:
                 if device.failure:
                     usage.failures += 1
                     self.failures[device.failure] += 1
-                if device.measured and device.measured.energy_j is not None:
+                if device.measured and "energy_j" in device.measured:
                     usage.metered_uploads += 1
-                    usage.measured_j += device.measured.energy_j
-                    idle_j = self._idle_power_w.get(device.name, 0.0) * device.measured.metered_s
+                    usage.measured_j += device.measured["energy_j"]
+                    idle_j = self._idle_power_w.get(device.name, 0.0) * device.measured.get("metered_s", 0.0)
                     usage.modelled_j += device.energy_j + idle_j
             line.devices = []  # A span keeps its last line, but has no more use for these.
         return span, usages
@@ -218,20 +176,3 @@ def _count_lines(log: Path) -> int:
         return 0
     with log.open("rb", buffering=1 << 20) as file:
         return sum(1 for _ in file)
-
-
-def _lines(log: Path, count: int) -> Iterator[_Line]:
-    """Yield the first `count` lines. A run that is still going, or was killed, may end in half of one."""
-    if not count:
-        return
-    decode = msgspec.json.Decoder(_Line).decode
-    with log.open("rb", buffering=1 << 20) as file:
-        for number, text in enumerate(islice(file, count), 1):
-            if text.isspace():
-                continue
-            try:
-                yield decode(text.removeprefix(b"\xef\xbb\xbf"))
-            except ValueError as error:
-                if not text.endswith(b"\n"):
-                    return
-                raise InputError(f"{log}, line {number}: not a round of a run. {error}") from None

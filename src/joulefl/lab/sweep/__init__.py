@@ -106,9 +106,9 @@ def _check_folder(plan: Plan, out: Path) -> None:
 
 def _check_scenario(scenario: Scenario) -> None:
     """Load the data, the trace and the plug-ins, in the worker that is about to need them."""
-    from joulefl.server.loop import Job
+    from joulefl.server.loop import RunLoop
 
-    Job(scenario, None)
+    RunLoop(scenario, None)
 
 
 def _locked(out: Path) -> AbstractContextManager[object]:

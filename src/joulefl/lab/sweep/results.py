@@ -11,8 +11,8 @@ from joulefl.core.files import write_atomically
 from joulefl.lab.outcome import Mean, Outcome, summarise
 from joulefl.lab.report.metric import Metric
 from joulefl.lab.sweep.plan import POLICY, Manifest, Variant
-from joulefl.server.callbacks.base import Summary
 from joulefl.server.runs.folder import read_summary
+from joulefl.server.runs.record import Summary
 
 TABLE_CSV, RUNS_CSV = "results.csv", "runs.csv"
 
