@@ -17,7 +17,6 @@ from shelf import run_joulefl
 from throttle import Link
 
 from joulefl.core.loader import load_scenario
-from joulefl.server.callbacks.base import Line
 from joulefl.server.runs.folder import read_summary
 
 LIMIT_S = 0.4
@@ -27,7 +26,7 @@ FEDAVG_STEPS = (200, 100, 400)
 MOST_S = 240.0
 
 
-def run_adapt(folder: Path, seed: int = 0) -> list[Line]:
+def run_adapt(folder: Path, seed: int = 0) -> list[dict]:
     """Train a user's model on each device's own data, and slow one link tenfold on the way."""
     factory = f"{vibration_task.__file__}:make_task"
     for device in range(3):
@@ -40,7 +39,7 @@ def run_adapt(folder: Path, seed: int = 0) -> list[Line]:
         "run.rounds": ADAPT_ROUNDS,
     }
 
-    def slow_down(line: Line, links: list[Link]) -> None:
+    def slow_down(line: dict, links: list[Link]) -> None:
         if line["round"] == SLOWED_AFTER:
             links[SLOWED_DEVICE].rate_bps /= 10
 

@@ -151,7 +151,7 @@ def report(scratch: Path) -> Rows:
 def _write_long_run(folder: Path, rounds: int, devices: int) -> None:
     from pydantic_core import to_json
 
-    from joulefl.server.runs.folder import read_rounds
+    from joulefl.server.runs.folder import read_lines
 
     settings = {
         "policy.name": "fedavg",
@@ -160,7 +160,7 @@ def _write_long_run(folder: Path, rounds: int, devices: int) -> None:
         "channel.bandwidth_hz": 1e8,
     }
     round_ends("lms", settings, min(rounds, 10_000 // devices), folder)
-    lines: list[dict[str, Any]] = list(read_rounds(folder))
+    lines: list[dict[str, Any]] = read_lines(folder)
     time_s = 0.0
     with (folder / "rounds.jsonl").open("wb") as log:
         for index in range(rounds):

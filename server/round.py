@@ -90,13 +90,13 @@ class Allocation:
         scenario, test = self.problem.scenario, scores.test
         record = Round(
             round=seen.round,
-            time_s=self.totals.time_s + self.network.elapsed_s(bill),
+            time_s=float(self.totals.time_s + self.network.elapsed_s(bill)),
             **{self.metric.key: test.value if test else None},
             test_samples=test.samples if test else None,
             estimate=scores.estimate.value if scores.estimate else None,
             target=self.metric.target(self.targets),
             latency_limit_s=self.targets.latency_s,
-            validation_energy_j=scores.validation_j,
+            validation_energy_j=float(scores.validation_j),
             queues={name: float(self.state[name]) for name in self.policy.queues},
             online=int(seen.online.sum()),
             latency_s=float(bill.latency_s),
@@ -141,7 +141,7 @@ class Allocation:
             DeviceWork(
                 name=fleet.names[device],
                 failure=failures.get(device),
-                measured=readings.get(device) or None,
+                measured={key: float(value) for key, value in readings.get(device, {}).items()} or None,
                 **dict(zip(columns, values, strict=True)),
             )
             for device, *values in rows

@@ -78,7 +78,7 @@ class JouleStrategy(Strategy):
     def wait_for_devices(self, grid: Grid, wanted: int) -> None:
         """Return once `wanted` devices are connected; after `run.join_timeout_s`, any at all will do."""
         settings = self.scenario.run
-        # At the start, devices load their data before they answer. Later, one newcomer must not stall the rest.
+        # At first, devices load their data before they answer. Later, a newcomer must not stall the rest.
         timeout_s = settings.reply_timeout_s if wanted == 1 and self.roster.nodes else settings.join_timeout_s
         deadline = time.monotonic() + settings.join_timeout_s
         while (connected := self.admit(grid, timeout_s)) < wanted:

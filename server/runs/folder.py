@@ -179,3 +179,8 @@ def read_rounds(folder: Path) -> Iterator[Round]:
             except ValueError as error:
                 if text.endswith(b"\n"):
                     raise InputError(f"{path}, line {number}: not a round of a run. {error}") from None
+
+
+def read_lines(folder: Path) -> list[dict[str, Any]]:
+    """Return the whole log as plain dictionaries."""
+    return list(map(msgspec.to_builtins, read_rounds(folder)))

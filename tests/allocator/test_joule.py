@@ -161,7 +161,7 @@ def test_joule_holds_the_target_cheaply_and_wakes_on_drift():
     assert min(step.accuracy for step in steps[80:149]) >= 0.9
     assert power_w(steps[120:149]) < 0.1 * power_w(steps[:50])
     recovered = next(step for step in steps[150:] if step.accuracy >= 0.9)
-    assert recovered.time_s - steps[149].time_s < 3.3
+    assert recovered.record.time_s - steps[149].record.time_s < 3.3
 
 
 def test_joule_follows_a_raised_target():
@@ -173,7 +173,7 @@ def test_joule_follows_a_raised_target():
     }
     steps = steps_of(settings, rounds=180)
     assert 0.8 <= steps[98].accuracy < 0.9
-    assert next(step for step in steps if step.accuracy >= 0.92).time_s - steps[98].time_s < 3.3
+    assert next(step for step in steps if step.accuracy >= 0.92).record.time_s - steps[98].record.time_s < 3.3
 
 
 def test_on_uneven_data_no_device_is_starved():

@@ -19,7 +19,7 @@ from dashboards import QUERIES
 from services import free_address, lms_settings, wait_until
 
 from joulefl.core.loader import load_scenario
-from joulefl.server.runs.folder import ROUNDS, read_rounds, read_summary
+from joulefl.server.runs.folder import ROUNDS, read_lines, read_summary
 
 PYTHON, PROMETHEUS = "joulefl-stand-in/python", "joulefl-stand-in/prometheus"
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
@@ -80,7 +80,7 @@ class Project:
         )
 
     def rounds(self, run="run-0001"):
-        return list(read_rounds(self.runs / run)) if (self.runs / run / ROUNDS).exists() else []
+        return read_lines(self.runs / run) if (self.runs / run / ROUNDS).exists() else []
 
     def query(self, expression):
         """Return the finite values that Prometheus has for an expression now."""

@@ -14,7 +14,7 @@ from checkout import ROOT, call
 from services import free_address, lms_settings, wait_until
 
 import joulefl
-from joulefl.server.runs.folder import read_rounds
+from joulefl.server.runs.folder import read_lines
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +51,7 @@ class Flower:
         assert (out / "report.html").exists(), said
         expected = joulefl.run(scenario, overrides={"run.rounds": 2}, seed=3).rounds
         assert [len(line["devices"]) for line in expected] == [2, 2]
-        assert list(read_rounds(out)) == expected
+        assert read_lines(out) == expected
 
     def close(self):
         family = [each for own in self._processes for each in (own, *own.children(recursive=True))]

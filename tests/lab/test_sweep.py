@@ -15,7 +15,7 @@ from joulefl.lab.batch import run_many
 from joulefl.lab.report import write_report
 from joulefl.lab.sweep import compare, sweep
 from joulefl.lab.sweep.plan import make_plan, parse_grid
-from joulefl.server.runs.folder import read_rounds, read_scenario, read_summary
+from joulefl.server.runs.folder import read_lines, read_scenario, read_summary
 
 LIGHT = {"task.dataset": "lms", "optimizer.name": "sgd", "optimizer.learning_rate": 0.1, "run.rounds": 12}
 
@@ -62,9 +62,7 @@ def test_compare_pairs_the_seeds_and_hides_no_miss(tmp_path):
     assert "lower bound" in done.output
 
     def gains(folder):
-        return {
-            (line["round"], d["name"]): d["gain"] for line in read_rounds(folder) for d in line["devices"]
-        }
+        return {(line["round"], d["name"]): d["gain"] for line in read_lines(folder) for d in line["devices"]}
 
     assert gains(tmp_path / "fixed/5").items() <= gains(tmp_path / "fedavg/5").items()
     assert gains(tmp_path / "fedavg/5") != gains(tmp_path / "fedavg/6")

@@ -15,7 +15,7 @@ from services import wait_until
 from joulefl.core.loader import load_scenario
 from joulefl.lab.batch import run_many
 from joulefl.lab.workers import open_workers
-from joulefl.server.runs.folder import read_rounds, read_summary
+from joulefl.server.runs.folder import read_lines, read_summary
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +40,7 @@ def assert_like_plain_runs(out, rounds):
     for policy, seed in (("paper", 0), ("paper", 1), ("fixed", 0), ("fixed", 1)):
         scenario = load_scenario("lms", {"policy.name": policy, "run.rounds": rounds}, seed)
         (alone,) = run_many([(scenario, None)], extract=lambda result: result)
-        assert list(read_rounds(out / policy / str(seed))) == alone.rounds
+        assert read_lines(out / policy / str(seed)) == alone.rounds
         assert read_summary(out / policy / str(seed)) == alone.summary
 
 

@@ -43,17 +43,17 @@ class Rewrite(Callback):
     def __init__(self, change):
         self.change = change
 
-    def after_round(self, strategy, line):
-        self.change(strategy, line)
+    def after_round(self, status, line):
+        self.change(status, line)
 
 
-def watched(*hooks, devices=3, working=2, rounds=8, **options):
+def watched(*callbacks, devices=3, working=2, rounds=8, **options):
     """Return the lines of an LMS run with `working` devices in each round, and a scrape at its end."""
     settings = lms_settings(devices, rounds=rounds)
     settings["devices"]["idle_power_w"], settings["policy"]["plan"]["devices"] = 0.5, working
     address = free_address()
     with Metrics(address) as metrics:
-        result = joulefl.run(overrides=settings, hooks=[*hooks, metrics], report=False, **options)
+        result = joulefl.run(overrides=settings, callbacks=[*callbacks, metrics], report=False, **options)
         return result.rounds, Scrape(address)
 
 
@@ -84,9 +84,9 @@ def test_joules_seconds_and_bytes_equal_the_log():
 
 
 def test_measured_joules_stand_beside_modelled_ones_and_failures_are_counted():
-    def change(strategy, line):
-        line["devices"][0] |= {"measured": {"energy_j": 0.25}}
-        line["devices"][1] |= {"failure": "timeout", "measured": {"energy_j": float("nan")}}
+    def change(status, line):
+        line.devices[0].measured = {"energy_j": 0.25}
+        line.devices[1].failure, line.devices[1].measured = "timeout", {"energy_j": float("nan")}
 
     lines, scrape = watched(Rewrite(change))
     modelled_j = sum(device["energy_j"] for line in lines for device in line["devices"])
@@ -125,7 +125,7 @@ def test_a_port_in_use_is_bad_input_and_closing_frees_it():
 
 @pytest.fixture(scope="module")
 def full_scrape():
-    return watched(Rewrite(lambda strategy, line: line["queues"].update({'say "\\hi"\n': 1.0})))[1]
+    return watched(Rewrite(lambda status, line: line.queues.update({'say "\\hi"\n': 1.0})))[1]
 
 
 def test_a_queues_name_stays_text(full_scrape):

@@ -28,8 +28,8 @@ class Editor(Callback):
     def __init__(self, file, edits):
         self.file, self.edits = file, edits
 
-    def after_round(self, strategy, line):
-        edit = self.edits.get(line["round"], ...)
+    def after_round(self, status, record):
+        edit = self.edits.get(record.round, ...)
         if isinstance(edit, str):
             self.file.write_text(edit)
         elif edit is None:

@@ -28,8 +28,8 @@ class Interrupt(Callback):
     def __init__(self, round_number):
         self.round_number = round_number
 
-    def after_round(self, strategy, line):
-        if line["round"] == self.round_number:
+    def after_round(self, status, record):
+        if record.round == self.round_number:
             raise KeyboardInterrupt
 
 

@@ -9,6 +9,8 @@ def device(name, **changes):
     """A device that spends 3 mJ, 2 of them in its processor."""
     return {
         "name": name,
+        **dict.fromkeys(("kappa", "gain", "bandwidth_hz", "rate_bps", "tx_power_w", "cycles"), 1.0),
+        **dict.fromkeys(("downlink_bits", "downlink_s", "downlink_energy_j"), 0),
         "bits": 2.0,
         "batch": 4,
         "freq_hz": 1e9,
@@ -32,7 +34,9 @@ def line(number, devices, **changes):
         "accuracy": number / (number + 5) if number % 4 == 0 else None,
         "online": 9,
         "queues": {"latency": number % 7},
-        "server": {"energy_j": 0.001},
+        **dict.fromkeys(("idle_power_w", "ris_power_w", "ris_energy_j"), 0.0),
+        **dict.fromkeys(("test_samples", "estimate")),
+        "server": {"cycles": 1e6, "freq_hz": 1e9, "kappa": 1e-27, "energy_j": 0.001},
         "devices": devices,
     } | changes
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import tomli_w
 
 from joulefl.core.loader import load_scenario
-from joulefl.server.runs.folder import ROUNDS, read_rounds
+from joulefl.server.runs.folder import ROUNDS, read_lines
 from joulefl.server.security.provision import provision
 
 #: Generous, for a loaded machine. Nothing waits this long unless it is failing.
@@ -120,7 +120,7 @@ class Site:
         return [self.client(name) for name in self.names]
 
     def rounds(self):
-        return list(read_rounds(self.out)) if (self.out / ROUNDS).exists() else []
+        return read_lines(self.out) if (self.out / ROUNDS).exists() else []
 
     def next_round(self, condition=lambda line: True, after=None):
         """Return the first round after the present one, or after round `after`, that meets a condition."""

@@ -1,7 +1,5 @@
 """A folder of credentials: the authority that it trusts, its own certificate, and its key."""
 
-import os
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 
 from joulefl.core.errors import InputError
-from joulefl.core.files import naming_errors
+from joulefl.core.files import write_atomically
 
 AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "cert.pem", "key.pem"
 #: The names of the holders that are not devices. No device's name has a space.
@@ -75,16 +73,7 @@ def save_credentials(folder: Path, authority: bytes, certificate: bytes, key: by
 
 def write_private(path: Path, content: bytes) -> None:
     """Replace a file in one step with one that only its owner can read."""
-    with naming_errors(path):
-        descriptor, part = tempfile.mkstemp(dir=path.parent)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(descriptor)
-            Path(part).replace(path)
-        finally:
-            Path(part).unlink(missing_ok=True)
+    write_atomically(path, content, mode=0o600)
 
 
 def new_key() -> tuple[ec.EllipticCurvePrivateKey, bytes]:

@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,12 +59,13 @@ def naming_errors(path: str | Path) -> Iterator[None]:
         raise
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     """Replace a file so that a crash or a full disk leaves either the old content or the new."""
     part = path.with_name(f".{path.name}.part")
     with naming_errors(path):
         try:
-            with part.open("wb") as file:
+            part.unlink(missing_ok=True)  # One that a crash left may have another mode.
+            with open(part, "xb", opener=partial(os.open, mode=mode)) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

@@ -53,7 +53,7 @@ def rehearse(
     make_policy: Callable[[Problem], Policy] | None = None,
     lose_one_in: int = 0,
 ) -> Iterator[Step]:
-    """Yield `run.rounds` steps. Policies see what `alter` makes of a round, and estimates with their noise."""
+    """Yield `run.rounds` steps. Policies see what `alter` makes of a round, and noisy estimates."""
 
     class Altered(EmulatedNetwork):
         def observe(self, blank: Observation, bits: Floats, policy: Policy, state: State) -> Observation:

@@ -14,7 +14,7 @@ from joulefl.core.scenario import Scenario
 from joulefl.lab.grid_threads import simulated_devices
 from joulefl.server.callbacks.base import Callback, Status
 from joulefl.server.loop import RunLoop
-from joulefl.server.runs.folder import read_rounds
+from joulefl.server.runs.folder import read_lines
 from joulefl.server.runs.record import Round, Summary
 
 
@@ -30,7 +30,7 @@ class Result:
     @cached_property
     def rounds(self) -> list[dict[str, Any]]:
         """The lines of `rounds.jsonl`. With a folder, they are read on first use."""
-        return list(map(to_builtins, read_rounds(self.folder) if self.folder else self._kept))
+        return read_lines(self.folder) if self.folder else to_builtins(self._kept)
 
 
 class _Keep(Callback):

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from msgspec import to_builtins
 
 from joulefl.core.loader import load_scenario
 from joulefl.core.scenario import Scenario
 from joulefl.lab.batch import run_on
 from joulefl.lab.workers import Workers
-from joulefl.server.callbacks.base import Line
 from joulefl.server.runs.folder import read_rounds
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class Runs:
         ).reset_index(drop=True)
 
 
-def measure(line: Line) -> dict[str, Any]:
+def measure(line: dict[str, Any]) -> dict[str, Any]:
     """Return what the figures need of a round. Powers are the papers' (22) to (25): sums over the chosen."""
     devices, server = line["devices"], line["server"]
     local_w = sum(device["kappa"] * device["freq_hz"] ** 3 for device in devices)
@@ -100,7 +100,7 @@ def measure(line: Line) -> dict[str, Any]:
 
 
 def _table(folder: Path) -> pd.DataFrame:
-    table = pd.DataFrame(map(measure, read_rounds(folder)))
+    table = pd.DataFrame(measure(to_builtins(record)) for record in read_rounds(folder))
     return table.astype(
         dict.fromkeys(("msd_db", "estimate", "latency_s", "freq_hz", "server_freq_hz"), float)
     )
