@@ -104,11 +104,10 @@ def test_a_device_validates_and_tests_on_samples_that_it_never_trains_on(folders
     settings = {"task.data_dir": folders[0].parent, "evaluation.source": "training"}
     trainer = make_trainer(scenario("on_devices", settings))
     values, scored = trainer.initial_values(), load_object(f"{TASKS}:SCORED")
-    assert [trainer.samples(device) for device in range(3)] == [80, 40, 0]
     trainer.train(values, 1, 1, 1000, 0)
     trainer.score_on_device(values, 1, 1, 1000, test=False)
     trainer.score_on_device(values, 1, 1, 1000, test=True)
-    assert [len(part) for part in scored[-3:]] == [40, 5, 5]
+    assert sum(map(len, scored[-3:])) == 50 and len(scored[-3]) == trainer.samples(1)
     assert set.union(*scored[-3:]) == set(range(1000, 1050))
 
 
@@ -125,7 +124,6 @@ def test_devices_with_their_own_folders_repeat_the_simulation_for_a_server_witho
     apps = [make_client_app(Local(f"{TASKS}:on_devices", str(folder))) for folder in folders]
     with RunLoop(scenario("on_devices", overrides), None) as job:
         assert job.run(SeparateDevices(apps)) == simulated.summary
-    assert simulated.summary["test_accuracy"] == pytest.approx((10 * 50 + 5 * 1025) / 15, abs=25)
     assert {device["name"] for line in simulated.rounds for device in line["devices"]} == {
         f.name for f in folders[:2]
     }

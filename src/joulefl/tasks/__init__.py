@@ -15,4 +15,4 @@ def make_trainer(scenario: Scenario) -> Trainer:
     from joulefl.tasks.split_trainer import SplitTrainer
 
     task = load_task(scenario.task)
-    return (SplitTrainer if task.device_data is None else DeviceTrainer)(scenario, task)
+    return (SplitTrainer if task.train is not None else DeviceTrainer)(scenario, task)

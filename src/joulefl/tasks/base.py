@@ -1,13 +1,28 @@
 """What the server and the devices need from a learning task. Nothing here imports torch."""
 
+import math
+import struct
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+from joulefl.core.errors import PayloadError
 from joulefl.core.metric import Metric
-from joulefl.core.records import Curvature, Layout, Score, Vector
+from joulefl.core.plugins import PluginError
+from joulefl.core.records import Curvature, Layout, Score, Tally, Vector
+
+HeldOut = Literal["validation", "test"]
+#: A model's tensors by name, as `model.safetensors` holds them.
+Tensors = dict[str, NDArray[Any]]
+_SUM = struct.Struct("<d")
+
+
+class UnreadableDataError(PluginError):
+    """A device could not read its data. A file may be half written, so a later try may succeed."""
 
 
 @dataclass(frozen=True)
@@ -15,28 +30,61 @@ class Update:
     """What a device's samples say about a model."""
 
     gradient: Vector
-    """The mean gradient over its samples; after local steps, the mean of the steps' gradients."""
     buffers: Vector
     loss_rms: float
     metric: float
-    """On the first batch, before any step. It may be NaN unless `evaluation.source` is "training"."""
+
+
+class Session(ABC):
+    """One device's training in one round. Its figures can be read once it has taken a gradient."""
+
+    loss: float
+    """The mean loss of the first batch."""
+
+    @abstractmethod
+    def gradient(self, batch: int) -> Vector:
+        """Return the mean gradient of the next batch at the present weights, as a new array."""
+
+    @abstractmethod
+    def move(self, change: Vector) -> None:
+        """Add to the weights."""
+
+    @abstractmethod
+    def buffers(self) -> Vector:
+        """Return the buffers as training has left them. Call it before the session ends."""
+
+    @property
+    @abstractmethod
+    def loss_rms(self) -> float:
+        """The root mean square of the samples' losses with `sample_losses`, else of the batches' losses."""
+
+    @property
+    @abstractmethod
+    def tally(self) -> Tally:
+        """The metric's state after the first batch. It is empty unless the trainer is `mergeable`."""
 
 
 class Trainer(ABC):
     """A task in terms of flat vectors. `values` are a model's weights, then its buffers.
 
     The server and every device each make one from the same scenario; in a simulation they share one.
-    Results depend on the arguments alone, never on earlier calls.
+    Results depend on the arguments and the data alone, never on earlier calls.
     """
 
     layout: Layout
     cycles_per_sample: float
     """Used where the scenario gives no `devices.cycles_per_sample`."""
+    min_batch: int = 1
+    """The least batch whose gradient is that of a normal batch.
+
+    Where the data stays on the devices, this and `cycles_per_sample` are measured as a device reads its own.
+    """
     metric: Metric = Metric()
+    mergeable: bool = True
+    """Whether the tallies of small batches merge into the metric of all their samples."""
     curvature: Curvature | None = None
     server_has_data: bool = True
     """False if all data stays on the devices, which then also validate and test."""
-
     thread_safe: bool = False
     """Whether several trainers of this task may work at once in one process, with the same results."""
 
@@ -48,23 +96,55 @@ class Trainer(ABC):
     def ceiling(self) -> float | None:
         return self.metric.ceiling
 
+    @property
+    def identity(self) -> dict[str, str]:
+        """A digest of each part of the task, for `joulefl.core.identity.require_same_task`."""
+        return {"model": self.layout.signature}
+
     # What a device does.
 
     @abstractmethod
     def samples(self, device: int) -> int:
-        """Return the size of a device's training data."""
+        """Return the size of a device's training data, which may grow."""
+
+    def training(
+        self, values: Vector, device: int, round_number: int, model_steps: int, sample_losses: bool = False
+    ) -> AbstractContextManager[Session]:
+        """Start to train from `values`, a model that has taken `model_steps` steps."""
+        raise NotImplementedError
+
+    def tally(self, values: Vector, device: int, round_number: int, part: HeldOut, most: int | None) -> Tally:
+        """Score at most `most` of a device's held-out samples, or all of them."""
+        raise NotImplementedError
 
     @abstractmethod
     def train(self, values: Vector, device: int, round_number: int, batch: int, model_steps: int) -> Update:
-        """Take `task.local_steps` batches from the device's data. The model has taken `model_steps` steps."""
+        """Take `task.local_steps` batches from the device's data."""
 
-    @abstractmethod
     def score_on_device(
         self, values: Vector, device: int, round_number: int, samples: int, test: bool
     ) -> Score:
-        """Score at most `samples` of a device's fresh samples, or with `test` of its held-out ones."""
+        score = self.score(
+            self.tally(values, device, round_number, "test" if test else "validation", samples)
+        )
+        return Score(0.0, 0) if test and not math.isfinite(score.value) else score
 
     # What the server does.
+
+    def merge(self, tallies: Iterable[Tally]) -> Tally:
+        """Return the tally of all their samples together. Raise `PayloadError` if one is not this task's."""
+        filled = [tally for tally in tallies if tally.samples]
+        if any(tally.samples < 0 or len(tally.state) != _SUM.size for tally in filled):
+            raise PayloadError("a tally of this task is a count of samples and one sum")
+        total = sum(_SUM.unpack(tally.state)[0] for tally in filled)
+        return Tally(sum(tally.samples for tally in filled), _SUM.pack(total))
+
+    def score(self, tally: Tally) -> Score:
+        """Return the metric of a tally. It is NaN if there are no samples, or if any of them scored NaN."""
+        if not tally.samples:
+            return Score(math.nan, 0)
+        mean = _SUM.unpack(self.merge([tally]).state)[0] / tally.samples
+        return Score(float(f"{mean:.13g}"), tally.samples)  # So that rounding never misses a target.
 
     @abstractmethod
     def initial_values(self) -> Vector:
@@ -79,5 +159,14 @@ class Trainer(ABC):
         """Score the test data. Given a `target`, a task may cut a miss short, as `evaluation.misses` says."""
 
     @abstractmethod
-    def export(self, values: Vector, model_steps: int) -> dict[str, NDArray[Any]]:
+    def export(self, values: Vector, model_steps: int) -> Tensors:
         """Return the tensors of `model.safetensors`."""
+
+    def values_of(self, tensors: Tensors) -> Vector:
+        """Undo `export`. Raise `ValueError` if the tensors are those of another model."""
+        raise NotImplementedError
+
+
+def mean_tally(mean: float, samples: int) -> Tally:
+    """Return the tally of a metric that is a mean over samples."""
+    return Tally(samples, _SUM.pack(mean * samples)) if samples else Tally()

@@ -2,18 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.data import TensorDataset, default_collate
 
 from joulefl.core.records import Ints
+from joulefl.tasks.structure import leaves, moved
+
+Collate = Callable[[Any], Any] | None
 
 #: A regression's targets are cut into this many ranges, which partitions then treat as classes.
 _RANGES = 10
+_COLLATE_HINT = "give the Task a collate function that makes (inputs, targets) from a list of items"
 
 
 @dataclass(frozen=True)
@@ -29,50 +34,81 @@ class Part:
     def __getitem__(self, which: Any) -> "Part":
         return Part(self.data, self.indices[which])
 
-    def draw(self, generator: np.random.Generator, most: int) -> "Part":
+    def draw(self, generator: np.random.Generator, most: int | None) -> "Part":
         """Return at most `most` of the samples, none twice."""
+        if most is None:
+            return self
         return Part(self.data, generator.choice(self.indices, min(most, len(self)), replace=False))
 
-    def fetch(self, collate: Callable[[Any], Any] | None, device: torch.device) -> tuple[Any, Any]:
+    def fetch(self, collate: Collate, device: torch.device | None = None) -> tuple[Any, Any]:
         """Return the inputs and the targets as one batch, as a `DataLoader` would."""
         data = self.data
         if type(data) is TensorDataset and collate is None:
-            batch = data[torch.from_numpy(self.indices)]
+            rows = torch.from_numpy(self.indices)
+            batch = [tensor.index_select(0, rows.to(tensor.device)) for tensor in data.tensors]
         else:
             read = getattr(data, "__getitems__", None) or (lambda indices: [data[i] for i in indices])
-            batch = (collate or default_collate)(read(self.indices.tolist()))
+            batch = (collate or _stacked)(read(self.indices.tolist()))
         if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise TypeError("each item of a dataset should be a pair: (input, target)")
-        return (batch[0], batch[1]) if device.type == "cpu" else moved(tuple(batch), device)
+            raise TypeError(f"each item of a dataset should be a pair, (input, target); or {_COLLATE_HINT}")
+        return (batch[0], batch[1]) if device is None or device.type == "cpu" else moved(tuple(batch), device)
 
 
-def moved(batch: Any, device: torch.device | str) -> Any:
-    """Return a batch on a device, without its gradient."""
-    if isinstance(batch, Tensor):
-        return batch.detach().to(device)
-    return tree_map_only(Tensor, lambda tensor: moved(tensor, device), batch)
+def _stacked(items: list[Any]) -> Any:
+    try:
+        return default_collate(items)
+    except (RuntimeError, TypeError) as error:
+        raise TypeError(f"the items do not stack, so {_COLLATE_HINT}. ({error})") from None
 
 
-def rows(batch: Any, index: int) -> Any:
-    """Return one sample of a batch, as a batch of one."""
-    return tree_map_only(Tensor, lambda tensor: tensor[index : index + 1], batch)
+def arrays(nest: Any) -> list[NDArray[Any]]:
+    """Return the numbers and the text in a nest, as arrays."""
+    found = []
+    for leaf in leaves(nest):
+        if isinstance(leaf, Tensor):
+            found.append(to_numpy(leaf))
+        elif isinstance(leaf, str | bytes):
+            found.append(np.frombuffer(leaf.encode() if isinstance(leaf, str) else leaf, np.uint8))
+        elif isinstance(leaf, Number) or hasattr(leaf, "__array_interface__"):
+            found.append(np.asarray(leaf))
+    return [array for array in found if array.dtype.kind in "biuf"]
 
 
-def joined(batches: list[Any]) -> Any:
-    """Return batches as one. A model that squeezes its output leaves a batch of one with no first axis."""
-    return tree_map(lambda *tensors: torch.cat(torch.atleast_1d(tensors)), *batches)
+def to_numpy(tensor: Tensor) -> NDArray[Any]:
+    """Return a tensor's values exactly, in a type that NumPy and safetensors have."""
+    tensor = tensor.detach().cpu().to_dense()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    elif tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float64):
+        tensor = tensor.float()
+    return tensor.numpy()
 
 
-def labels(data: Any) -> Ints:
-    """Return a class for each sample: its target, the largest of several, or the decile of a real one."""
-    if type(data) is TensorDataset:
-        targets: Any = data.tensors[1]
+def labels(data: Any, collate: Collate) -> NDArray[Any]:
+    """Return a class for each sample, for the partitions that go by class."""
+    targets: Any
+    if type(data) is TensorDataset and collate is None:
+        targets = to_numpy(data.tensors[1])
     elif len(getattr(data, "targets", ())) == len(data):
         targets = data.targets
     else:
-        targets = [np.asarray(data[index][1]) for index in range(len(data))]
-    table = np.asarray(targets).reshape(len(data), -1)
-    values = table.argmax(axis=1) if table.shape[1] > 1 else table[:, 0]
-    if values.dtype.kind == "f" and len(np.unique(values)) > _RANGES:
+        targets = [Part(data, np.array([index])).fetch(collate)[1] for index in range(len(data))]
+    if isinstance(targets, Tensor | np.ndarray) and targets.ndim == 1:
+        values = np.asarray(targets)
+    else:
+        values = np.array([_label(target) for target in targets])
+    if values.dtype.kind == "f" and len(np.unique(values)) > _RANGES and (values % 1 != 0).any():
         return np.searchsorted(np.quantile(values, np.arange(1, _RANGES) / _RANGES), values)
     return values
+
+
+def _label(target: Any) -> Any:
+    """Of several classes, as in a text, take the commonest; of several scores, the highest's place."""
+    if not (parts := arrays(target)):
+        raise TypeError("a target holds no number to take as its class: set task.partition to iid or unequal")
+    row = next((part for part in parts if part.dtype.kind != "f"), parts[0]).ravel()
+    if row.size <= 1:
+        return row.sum()
+    if row.dtype.kind == "f" or np.isin(row, (0, 1)).all():
+        return row.argmax()
+    return np.bincount(row[row >= 0], minlength=1).argmax()  # Padding is negative.

@@ -2,6 +2,9 @@
 
 import logging
 import math
+import os
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,52 +12,56 @@ import numpy as np
 
 from joulefl.core import rng
 from joulefl.core.errors import InputError
+from joulefl.core.plugins import PluginError
 from joulefl.core.records import Score, Vector
 from joulefl.core.scenario import Scenario
+from joulefl.tasks.base import HeldOut, UnreadableDataError
 from joulefl.tasks.batches import Part
 from joulefl.tasks.factory import seeded
+from joulefl.tasks.hold_out import Holdings, hold_out
 from joulefl.tasks.task import Task
 from joulefl.tasks.torch_trainer import TorchTrainer
 
 log = logging.getLogger(__name__)
 
-#: A device holds out one sample in this many for validation, and as many for the test.
-_HELD_OUT_ONE_IN = 10
+#: A folder is looked at again after this long, or after this many times what the last look took.
+_LOOK_EVERY_S, _IDLE_PER_LOOK = 5.0, 100
 
 
-@dataclass(frozen=True)
-class _Holdings:
-    train: Part
-    validation: Part
-    test: Part
+@dataclass
+class _Device:
+    holdings: Holdings
+    stamp: int
+    """Changes whenever a file in its folder does."""
+    next_look_s: float
 
 
 class DeviceTrainer(TorchTrainer):
-    """Reads a device's data when that device first asks for it, which the server never does."""
+    """Reads a device's data when that device first asks for it, and again once its folder has changed."""
 
     server_has_data = False
 
     def __init__(self, scenario: Scenario, task: Task) -> None:
         if scenario.task.partition != "iid":
             raise InputError("task.partition has nothing to split: this task's data stays on the devices")
-        self._holdings: dict[int, _Holdings] = {}
-        self._names = scenario.devices.all_names
         super().__init__(scenario, task)
+        self._devices: dict[int, _Device] = {}
+        self._names, self._is_tried = scenario.devices.all_names, False
+        self.mergeable = not self._over_devices
+        if self.mergeable and self._states and self._states.holds_samples:
+            task.refuse(
+                f"{self.metric.name} keeps every output and label, and those may not leave a device. Use its "
+                f"binned form, as in {_binned(task.metric)}, or set mean_over_devices=True"
+            )
 
     def _training(self, device: int, round_number: int) -> Part:
         return self._held_by(device).train
 
-    def score_on_device(
-        self, values: Vector, device: int, round_number: int, samples: int, test: bool
-    ) -> Score:
+    def _held_out(self, device: int, round_number: int, part: HeldOut, most: int | None) -> Part:
         held = self._held_by(device)
-        if not test:
-            return self._score(
-                values,
-                held.validation.draw(rng.generator(self._seed, "fresh", device, round_number), samples),
-            )
-        score = self._score(values, held.test[:samples])
-        return score if math.isfinite(score.value) else Score(0.0, 0)
+        if part == "test":
+            return held.test.draw(rng.generator(0, "test", device), most)
+        return held.validation.draw(rng.generator(self._seed, "fresh", device, round_number), most)
 
     def validate(self, values: Vector, round_number: int) -> None:
         return None
@@ -62,31 +69,77 @@ class DeviceTrainer(TorchTrainer):
     def test(self, values: Vector, round_number: int, target: float | None) -> Score:
         return Score(math.nan, 0)
 
-    def _held_by(self, device: int) -> _Holdings:
-        if device not in self._holdings:
-            held = self._read(device)
-            if len(held.train):
-                self._try_once(held.train)
-            else:
+    def _held_by(self, device: int) -> Holdings:
+        known, began_s = self._devices.get(device), time.monotonic()
+        if known and began_s < known.next_look_s:
+            return known.holdings
+        if known is None:
+            stamp = self._stamp(device)
+            known = _Device(self._read(device), stamp, 0.0)
+            if not len(known.holdings.train):
                 log.warning("%s has no samples, so it will not train", self._names[device])
-            self._holdings[device] = held
-        return self._holdings[device]
+        else:
+            self._read_again(device, known)
+        now_s = time.monotonic()
+        known.next_look_s = now_s + max(_LOOK_EVERY_S, _IDLE_PER_LOOK * (now_s - began_s))
+        if not self._is_tried and (samples := max(known.holdings.train, known.holdings.test, key=len)):
+            self._try_on_device(samples)
+        self._devices[device] = known
+        return known.holdings
 
-    def _read(self, device: int) -> _Holdings:
-        """Split a device's data. What is held out is the same for every seed, like a published test set."""
-        task, folder, key = self._task, self._folder(device), rng.key(0, "device data", device)
-        assert task.device_data is not None
-        with seeded(key), task.blame(f"device_data, given {folder},"):
-            found = task.device_data(folder)
-        datasets = found if isinstance(found, tuple) and len(found) == 2 else (found,)
-        order = np.random.default_rng(key)
-        own, *given = (
-            Part(data, order.permutation(task.size(data, "what device_data returns"))) for data in datasets
-        )
-        held = max(len(own) // _HELD_OUT_ONE_IN, 1) if len(own) >= 3 else 0
-        if given:
-            return _Holdings(own[held:], own[:held], given[0])
-        return _Holdings(own[2 * held :], own[:held], own[held : 2 * held])
+    def _read_again(self, device: int, known: _Device) -> None:
+        """While its files are unreadable or empty, as when half written, a device keeps the data it had."""
+        try:
+            if (stamp := self._stamp(device)) != known.stamp:
+                known.stamp = stamp
+                if len((holdings := self._read(device)).train):
+                    known.holdings = holdings
+        except InputError as error:
+            log.warning("%s goes on with the data that it had. %s", self._names[device], error)
+
+    def _try_on_device(self, samples: Part) -> None:
+        self._try(samples)
+        if self.mergeable and self._found.merges is False:
+            self._score(self._initial, samples[:256])  # A metric that simply fails should say so.
+            fault, remedy = (
+                ("has a state that does not merge", 'Give each add_state a dist_reduce_fx, such as "sum"')
+                if self._states
+                else (
+                    "is not a mean over samples",
+                    'Pass a torchmetrics Metric, as in metric=torchmetrics.F1Score("binary") or R2Score()',
+                )
+            )
+            self._task.refuse(
+                f"the metric {fault}, so the devices' scores would not add up to that of all their samples. "
+                f"{remedy}; or set mean_over_devices=True",
+                "metric",
+            )
+        self._is_tried = True
+
+    def _read(self, device: int) -> Holdings:
+        """What is held out is the same for every seed, like a published test set."""
+        task, key = self._task, rng.key(0, "device data", device)
+        name = "federated_data" if task.federated_data else "device_data"
+        argument = device if task.federated_data else self._folder(device)
+        try:
+            with seeded(key), task.blame(f"{name}, given {argument},"):
+                found = getattr(task, name)(argument)
+                datasets = found if isinstance(found, tuple) and len(found) == 2 else (found,)
+                parts = [Part(data, np.arange(task.size(data, f"what {name} returns"))) for data in datasets]
+                return hold_out(parts, self._scenario.task.hold_out, key)
+        except PluginError as error:
+            raise UnreadableDataError(*error.args) from error
+
+    def _stamp(self, device: int) -> int:
+        if self._task.federated_data:
+            return 0
+        stamp = 0
+        for folder, _, names in os.walk(self._folder(device)):
+            for name in names:
+                with suppress(OSError):
+                    status = Path(folder, name).stat()
+                    stamp ^= hash((folder, name, status.st_size, status.st_mtime_ns))
+        return stamp
 
     def _folder(self, device: int) -> Path:
         """Return the folder named after the device. A lone device may use `data_dir` itself."""
@@ -101,6 +154,11 @@ class DeviceTrainer(TorchTrainer):
             raise InputError(f"task.data_dir: {root} is not a folder")
         if own.is_dir():
             return own
-        if self._holdings or any((root / name).is_dir() for name in self._names):
+        if self._devices.keys() - {device} or any((root / name).is_dir() for name in self._names):
             raise InputError(f"task.data_dir: {root} has no folder {own.name} for the device of that name")
         return root
+
+
+def _binned(metric: object) -> str:
+    name = type(metric).__name__ if hasattr(metric, "thresholds") else "BinaryAUROC"
+    return f"{name}(thresholds=200)"

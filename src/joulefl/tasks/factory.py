@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,13 +12,17 @@ import numpy as np
 import torch
 
 from joulefl.core.errors import InputError
+from joulefl.core.files import user_path
+from joulefl.core.identity import code_digest, digest
 from joulefl.core.plugins import blame, defined_at, load_object
 from joulefl.core.settings.task import TaskSettings
 from joulefl.tasks.images import DATASETS
 from joulefl.tasks.task import Task
 
 #: The factory of each `task.dataset`. One with a parameter `dataset` is given that name.
-BUILT_IN = dict.fromkeys(DATASETS, "joulefl.tasks.images:image_task")
+BUILT_IN = dict.fromkeys(DATASETS, "joulefl.tasks.images:image_task") | {
+    name: f"joulefl.tasks.suite.{name}:make_task" for name in ("fashion", "activity", "speech", "air", "text")
+}
 
 
 def load_task(settings: TaskSettings) -> Task:
@@ -47,6 +52,20 @@ def load_task(settings: TaskSettings) -> Task:
     if not isinstance(task, Task):
         raise InputError(f"{where}: the factory should return a joulefl.Task, not {type(task).__name__}")
     return task
+
+
+def code_identity(settings: TaskSettings) -> str:
+    """Return the digest of a task's code, once `load_task` has imported it. That of joulefl goes by name."""
+    source, _, name = (path := settings.factory or BUILT_IN[settings.dataset]).rpartition(":")
+    if source.endswith(".py"):
+        file = user_path(Path(source)).resolve()
+        return code_digest(file, name, file.parent)
+    package, module_file = source.partition(".")[0], getattr(sys.modules[source], "__file__", None)
+    if package == "joulefl" or module_file is None:
+        return digest(path)
+    file = Path(module_file).resolve()
+    root = file.parents[source.count(".") + (file.stem == "__init__")]
+    return code_digest(file, name, root, package if root.name.endswith("-packages") else "")
 
 
 @contextmanager

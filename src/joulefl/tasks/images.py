@@ -33,7 +33,7 @@ class Images:
         self._read, self._classes = read, classes
 
     @cached_property
-    def _tensors(self) -> tuple[Tensor, Tensor]:
+    def tensors(self) -> tuple[Tensor, Tensor]:
         images, labels = self._read()
         if self._classes:
             kept = np.isin(labels, self._classes)
@@ -42,13 +42,13 @@ class Images:
 
     @property
     def targets(self) -> Tensor:
-        return self._tensors[1]
+        return self.tensors[1]
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
-        return self._tensors[0][index] / 255, self.targets[index]
+        return self.tensors[0][index] / 255, self.targets[index]
 
     __getitems__ = __getitem__
 
@@ -69,6 +69,7 @@ def image_task(
         ceiling=1.0,
         collate=lambda batch: (batch[0].to(memory_format=torch.channels_last), batch[1]),  # It is faster.
         thread_safe=True,
+        min_batch=1,  # As in the papers. See task.blend_norms.
     )
 
 

@@ -2,17 +2,17 @@
 
 import math
 from bisect import bisect_right
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from joulefl.core.metric import MSD
-from joulefl.core.records import Curvature, Floats, Layout, Score, Vector
+from joulefl.core.records import Curvature, Floats, Layout, Score, Tally, Vector
 from joulefl.core.rng import generator, key
 from joulefl.core.scenario import Scenario
-from joulefl.tasks.base import Trainer, Update
+from joulefl.tasks.base import HeldOut, Session, Tensors, Trainer, Update, mean_tally
 
 #: The most entries in the devices' Hessians together. A larger task has no `curvature`.
 MAX_CURVATURE_ENTRIES = 20_000_000
@@ -63,23 +63,26 @@ class LmsTrainer(Trainer):
     def samples(self, device: int) -> int:
         return _STREAM_SAMPLES
 
-    def train(self, values: Vector, device: int, round_number: int, batch: int, model_steps: int) -> Update:
+    def training(
+        self, values: Vector, device: int, round_number: int, model_steps: int, sample_losses: bool = False
+    ) -> AbstractContextManager[Session]:
         self._random_state["state"]["state"] = key(self._seed, "batch", device, round_number)
         self._random.bit_generator.state = self._random_state
-        deviation = values - self.optimum(round_number)
-        metric = _decibels(deviation)
-        gradient, loss_rms = self._gradient(deviation, device, batch)
-        if self._task.local_steps > 1:
-            for _ in range(1, self._task.local_steps):
-                moved = deviation - self._task.local_learning_rate * gradient
-                gradient += self._gradient(moved, device, batch)[0]
-            gradient /= self._task.local_steps
-        return Update(gradient.astype(np.float32), _NO_BUFFERS, loss_rms, metric)
+        stds = math.sqrt(self._task.lms.input_variance), math.sqrt(self.noise_variances[device])
+        return nullcontext(_LmsSession(values - self.optimum(round_number), self._random, *stds))
 
-    def score_on_device(
-        self, values: Vector, device: int, round_number: int, samples: int, test: bool
-    ) -> Score:
-        return self.test(values, round_number, None)
+    def train(self, values: Vector, device: int, round_number: int, batch: int, model_steps: int) -> Update:
+        with self.training(values, device, round_number, model_steps) as session:
+            total = last = session.gradient(batch)
+            for _ in range(1, steps := self._task.local_steps or 1):
+                session.move(np.float32(-self._task.local_learning_rate) * last)
+                total = total + (last := session.gradient(batch))
+            return Update(
+                total / steps, _NO_BUFFERS, session.loss_rms, self.test(values, round_number, None).value
+            )
+
+    def tally(self, values: Vector, device: int, round_number: int, part: HeldOut, most: int | None) -> Tally:
+        return mean_tally(_decibels(values - self.optimum(round_number)), 1)
 
     def initial_values(self) -> Vector:
         return np.zeros(self.layout.weights, np.float32)
@@ -90,25 +93,60 @@ class LmsTrainer(Trainer):
     def test(self, values: Vector, round_number: int, target: float | None) -> Score:
         return Score(_decibels(values - self.optimum(round_number)), 1)
 
-    def export(self, values: Vector, model_steps: int) -> dict[str, NDArray[Any]]:
+    def export(self, values: Vector, model_steps: int) -> Tensors:
         return {"weights": values}
+
+    def values_of(self, tensors: Tensors) -> Vector:
+        if {name: tensor.shape for name, tensor in tensors.items()} != self.layout.shapes:
+            raise ValueError(f"the stored model is not one of LMS with {self.layout.weights} weights")
+        return tensors["weights"].astype(np.float32)
 
     def _direction(self, index: int) -> Floats:
         direction = generator(self._seed, "lms optimum", index).standard_normal(self.layout.weights)
         return direction / math.sqrt(direction.dot(direction))
 
-    def _gradient(self, deviation: Floats, device: int, batch: int) -> tuple[Floats, float]:
-        """Draw a batch. Return its mean gradient at w° + `deviation`, and its losses' root mean square."""
-        input_std = math.sqrt(self._task.lms.input_variance)
-        noise_std = math.sqrt(self.noise_variances[device])
+
+class _LmsSession(Session):
+    """Draws samples at w° + `deviation`."""
+
+    def __init__(
+        self, deviation: Floats, random: np.random.Generator, input_std: float, noise_std: float
+    ) -> None:
+        self._start = self._deviation = deviation
+        self._random, self._input_std, self._noise_std = random, input_std, noise_std
+        self._first_batch, self._samples, self._squares = 0, 0, 0.0
+
+    def gradient(self, batch: int) -> Vector:
+        deviation, input_std = self._deviation, self._input_std
         if batch == 1:  # The papers' case, in scalars.
             draws = self._random.standard_normal(len(deviation) + 1)
-            error = input_std * float(draws[1:].dot(deviation)) - noise_std * float(draws[0])
-            return draws[1:] * (input_std * error), error * error / 2
-        draws = self._random.standard_normal((batch, len(deviation) + 1))
-        errors = input_std * draws[:, 1:].dot(deviation) - noise_std * draws[:, 0]
-        squares = errors * errors
-        return errors.dot(draws[:, 1:]) * (input_std / batch), math.sqrt(squares.dot(squares) / batch) / 2
+            error = input_std * float(draws[1:].dot(deviation)) - self._noise_std * float(draws[0])
+            gradient, loss = draws[1:] * (input_std * error), error * error / 2
+            self._squares += loss * loss
+        else:
+            draws = self._random.standard_normal((batch, len(deviation) + 1))
+            errors = input_std * draws[:, 1:].dot(deviation) - self._noise_std * draws[:, 0]
+            losses = errors * errors / 2
+            gradient, loss = errors.dot(draws[:, 1:]) * (input_std / batch), float(losses.sum()) / batch
+            self._squares += float(losses.dot(losses))
+        if not self._samples:
+            self.loss, self._first_batch = loss, batch
+        self._samples += batch
+        return gradient.astype(np.float32)
+
+    def move(self, change: Vector) -> None:
+        self._deviation = self._deviation + change
+
+    def buffers(self) -> Vector:
+        return _NO_BUFFERS
+
+    @property
+    def loss_rms(self) -> float:
+        return math.sqrt(self._squares / self._samples)
+
+    @property
+    def tally(self) -> Tally:
+        return mean_tally(_decibels(self._start), self._first_batch)
 
 
 def _decibels(deviation: Floats) -> float:

@@ -21,13 +21,21 @@ class Norms:
 
     def __init__(self, module: nn.Module) -> None:
         self.layers = [m for m in module.modules() if isinstance(m, BatchNorm) and m.running_var is not None]
-        # Pretrained statistics are worth keeping.
-        self._fresh = [(m, m.momentum or 0.0) for m in self.layers if (m.running_var == 1).all()]  # type: ignore[union-attr]
+        self.mix_samples = any(
+            isinstance(m, BatchNorm) and (m.training or m.running_var is None) for m in module.modules()
+        )
+        """Whether a sample's output, in training, depends on the others in its batch."""
+        # Pretrained statistics are worth keeping, and count as the batches that they have seen.
+        self._averaging = [
+            (m, m.momentum or 0.0, 0 if fresh else int(m.num_batches_tracked or 0))
+            for m in self.layers
+            if (fresh := bool((m.running_var == 1).all())) or m.momentum is None  # type: ignore[union-attr]
+        ]
 
     def warm(self, batches_seen: int) -> None:
         """Average all batches alike until a layer's own momentum is higher, so that it forgets its start."""
-        for layer, momentum in self._fresh:
-            layer.__dict__["momentum"] = max(momentum, 1 / (batches_seen + 1))
+        for layer, momentum, seen_before in self._averaging:
+            layer.__dict__["momentum"] = max(momentum, 1 / (seen_before + batches_seen + 1))
 
     def allow_small_batches(self, blend: bool) -> None:
         for layer in self.layers:

@@ -1,13 +1,17 @@
 """A task whose data is split here: the server's validation pool, and a shard for each device."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from joulefl.core import rng
+from joulefl.core.plugins import PluginError
 from joulefl.core.records import Floats, Ints, Score, Vector
 from joulefl.core.scenario import Scenario
-from joulefl.tasks.batches import Part, labels, rows
+from joulefl.tasks.base import HeldOut
+from joulefl.tasks.batches import Part, labels
+from joulefl.tasks.digests import data_identity
 from joulefl.tasks.factory import load_task
 from joulefl.tasks.partition import split
 from joulefl.tasks.shortcuts import mean_if_met, sampled_mean
@@ -33,8 +37,10 @@ class SplitTrainer(TorchTrainer):
         self._phases: dict[tuple[int, ...], _Phase] = {}
         super().__init__(scenario, task)
         first = self._phase(1)
-        self._try_once(first.shards[0])
-        self._score(self._initial, first.test[:2])
+        self._try(Part(task.train, np.concatenate([shard.indices for shard in first.shards])))
+        self.mergeable = bool(self._found.merges)
+        # A metric is given enough samples to show a mistake of its own, and not a lack of classes.
+        self._score(self._initial, first.test[: 2 if self.mergeable else None])
         self._last_scores: dict[int, Floats] = {}
 
     def _phase(self, round_number: int) -> _Phase:
@@ -48,7 +54,7 @@ class SplitTrainer(TorchTrainer):
 
             def read_labels() -> Ints:
                 with task.blame("reading the labels for task.partition"):
-                    return labels(task.train)
+                    return labels(task.train, task.collate)
 
             parts = split(scenario, len(task.train), read_labels)
             tested = np.random.default_rng(0).permutation(len(task.test))
@@ -62,12 +68,17 @@ class SplitTrainer(TorchTrainer):
     def _training(self, device: int, round_number: int) -> Part:
         return self._phase(round_number).shards[device]
 
-    def score_on_device(
-        self, values: Vector, device: int, round_number: int, samples: int, test: bool
-    ) -> Score:
-        shard = self._training(device, round_number)
-        draws = rng.generator(self._seed, "fresh", device, round_number).integers(len(shard), size=samples)
-        return self._score(values, shard[draws])
+    def _held_out(self, device: int, round_number: int, part: HeldOut, most: int | None) -> Part:
+        """The server holds what is held out, so a device scores a fresh draw of its own samples."""
+        shard, generator = (
+            self._training(device, round_number),
+            rng.generator(self._seed, "fresh", device, round_number),
+        )
+        return shard if most is None else shard[generator.integers(len(shard), size=most)]
+
+    def _data_identity(self) -> dict[str, str]:
+        with self._task.blame("the dataset"):
+            return {"data": data_identity(self._task.train, self._task.test)}
 
     def validate(self, values: Vector, round_number: int) -> Score:
         generator = rng.generator(self._seed, "validation", round_number)
@@ -78,21 +89,20 @@ class SplitTrainer(TorchTrainer):
         samples, misses = self._phase(round_number).test, self._scenario.evaluation.misses
         # A GPU, or a small model, scores everything sooner than it scores a few samples one by one.
         is_slow = self._scorer.flat.is_cpu and self.cycles_per_sample >= _SLOW_CYCLES
-        if target is None or misses == "measure" or not is_slow:
+        is_mean = self._found.merges and not self._states
+        if target is None or misses == "measure" or not (is_slow and is_mean):
             return self._score(values, samples)
 
         def scores(positions: Ints) -> Floats:
-            batch = self._outputs(values, samples[positions])
-            each = np.array([float(self._task.metric(*rows(batch, row))) for row in range(len(positions))])
-            if not np.isclose(each.mean(), float(self._task.metric(*batch))):
-                raise ValueError("the metric is not a mean over samples")
-            return each
+            axes, each = self._found.scoring_axes, []
+            for chunk in self._chunks(samples[positions]):
+                batch, rows = self._outputs(chunk), np.arange(len(chunk))[:, None]
+                each += [float(self._task.metric(*axes.take(batch, row, len(chunk)))) for row in rows]
+            return np.array(each)
 
-        try:
-            with self._chance(self._scorer, "scoring"):
-                if misses == "estimate" or self.ceiling is None:
-                    return sampled_mean(scores, len(samples), target)
-                last = self._last_scores.setdefault(len(samples), np.zeros(len(samples)))
-                return mean_if_met(scores, last, target, self.ceiling)
-        except Exception:
-            return self._score(values, samples)
+        with suppress(PluginError), self._scoring(values):  # A metric may fail on a single sample.
+            if misses == "estimate" or self.metric.ceiling is None:
+                return sampled_mean(scores, len(samples), target)
+            last = self._last_scores.setdefault(len(samples), np.zeros(len(samples)))
+            return mean_if_met(scores, last, target, self.metric.ceiling)
+        return self._score(values, samples)

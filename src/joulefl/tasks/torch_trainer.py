@@ -2,45 +2,64 @@
 
 import math
 from abc import abstractmethod
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from joulefl.core import rng
 from joulefl.core.errors import InputError
-from joulefl.core.metric import Metric
-from joulefl.core.records import Curvature, Score, Vector
+from joulefl.core.records import Curvature, Score, Tally, Vector
 from joulefl.core.scenario import Scenario
-from joulefl.tasks.base import Trainer, Update
-from joulefl.tasks.batches import Part, joined, moved, rows
-from joulefl.tasks.factory import seeded
+from joulefl.tasks.base import HeldOut, Session, Tensors, Trainer, Update, mean_tally
+from joulefl.tasks.batches import Part
+from joulefl.tasks.digests import model_identity
+from joulefl.tasks.factory import code_identity, seeded
 from joulefl.tasks.flat_module import FlatModule
+from joulefl.tasks.metrics import Scored, States, describe, is_torchmetric
+from joulefl.tasks.session import TorchSession
+from joulefl.tasks.structure import detached
 from joulefl.tasks.task import Task
-from joulefl.tasks.threads import one_thread
-from joulefl.tasks.trial import try_task
+from joulefl.tasks.trial import NORMAL_BATCH, Findings, Trial
 
-_CPU_CHUNK, _GPU_CHUNK = 32, 2048
-#: Below this a gradient runs on one thread.
-_ONE_THREAD_CYCLES = 1e9
+#: A processor scores batches of about this much work, within these sizes. A GPU takes the largest.
+_CHUNK_CYCLES, _LEAST_CHUNK, _MOST_CHUNK = 1e8, 32, 512
+
+
+def build_model(task: Task, seed: int, device: str = "cpu") -> FlatModule:
+    """Return the task's model before training, which depends on the seed alone."""
+    _require_device(device)
+    with seeded(rng.key(seed, "model")), task.blame("making the model"):
+        module = task.model()
+    try:
+        return FlatModule(module, device)
+    except ValueError as error:
+        task.refuse(str(error), "model")
 
 
 class TorchTrainer(Trainer):
     """One module that serves every device, so a result must depend on the arguments alone."""
 
+    _found: Findings
+    """Set by `_try`, before any sample is trained on or scored."""
+
     def __init__(self, scenario: Scenario, task: Task) -> None:
         self._scenario, self._task, self._seed = scenario, task, scenario.run.seed
-        self.thread_safe, self._is_tried = task.thread_safe and scenario.run.device == "cpu", False
+        self._code = code_identity(scenario.task)  # Now, before anyone edits the file.
+        self.thread_safe = task.thread_safe and scenario.run.device == "cpu"
         self._model = self._build(scenario.run.device)
-        self._initial = self._model.values()
-        self.layout = self._model.layout
-        # Until there is a sample to count on, take each weight to be used once.
-        self.cycles_per_sample = task.cycles_per_sample or float(self.layout.weights)
-        self.metric = Metric(ceiling=task.ceiling)
+        self._initial, self.layout = self._model.values(), self._model.layout
+        self._states = States(task.metric) if is_torchmetric(task.metric) else None
+        self._over_devices = not self.server_has_data and (
+            task.mean_over_devices or scenario.task.mean_over_devices
+        )
+        self.metric = describe(task.metric, task.ceiling, self._over_devices)
         self.curvature = _checked_curvature(task, scenario.devices.count, self.layout.weights)
+        # Until there is a sample to try, take each weight to be used once.
+        self.cycles_per_sample = task.cycles_per_sample or float(self.layout.weights)
+        self.min_batch = task.min_batch or (NORMAL_BATCH if self._model.norms.mix_samples else 1)
         if scenario.evaluation.device:
             _require_device(scenario.evaluation.device)
 
@@ -48,14 +67,12 @@ class TorchTrainer(Trainer):
     def _training(self, device: int, round_number: int) -> Part:
         """Return a device's training data."""
 
+    @abstractmethod
+    def _held_out(self, device: int, round_number: int, part: HeldOut, most: int | None) -> Part:
+        """Return the samples that a device is to score."""
+
     def _build(self, device: str) -> FlatModule:
-        _require_device(device)
-        with seeded(rng.key(self._seed, "model")), self._task.blame("making the model"):
-            module = self._task.model()
-        try:
-            model = FlatModule(module, device)
-        except ValueError as error:
-            self._task.refuse(str(error), "model")
+        model = build_model(self._task, self._seed, device)
         model.norms.allow_small_batches(self._scenario.task.blend_norms)
         return model
 
@@ -64,17 +81,24 @@ class TorchTrainer(Trainer):
         device = self._scenario.evaluation.device
         return self._model if device in (None, self._scenario.run.device) else self._build(str(device))
 
-    def _try_once(self, samples: Part) -> None:
-        if not self._is_tried:
-            self._model.load(self._initial, training=True)
-            with self._chance(self._model, "trial"):
-                self.cycles_per_sample = try_task(self._task, self._model, samples)
-            self._is_tried = True
+    def _try(self, samples: Part) -> None:
+        with seeded(rng.key(self._seed, "trial"), self._model.flat.device):
+            spread = samples.draw(np.random.default_rng(0), 4 * _LEAST_CHUNK)
+            self._found = Trial(self._task, self._model, self._initial, spread).findings(self._states)
+        self.cycles_per_sample, self.min_batch = self._found.cycles_per_sample, self._found.min_batch
 
     def _chance(self, model: FlatModule, purpose: str, *indices: int) -> AbstractContextManager[None]:
         """Seed dropout and augmentation."""
         key = rng.key(self._seed, purpose, *indices)
         return nullcontext() if self.thread_safe else seeded(key, model.flat.device)
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        self._model.load(self._initial, training=True)
+        return {"code": self._code} | model_identity(self._model.module) | self._data_identity()
+
+    def _data_identity(self) -> dict[str, str]:
+        return {}
 
     def initial_values(self) -> Vector:
         return self._initial
@@ -82,67 +106,108 @@ class TorchTrainer(Trainer):
     def samples(self, device: int) -> int:
         return len(self._training(device, 1))
 
-    def train(self, values: Vector, device: int, round_number: int, batch: int, model_steps: int) -> Update:
-        task, model, settings = self._task, self._model, self._scenario.task
-        shard, steps = self._training(device, round_number), settings.local_steps
-        draws = rng.generator(self._seed, "batch", device, round_number).integers(
-            len(shard), size=(steps, batch)
-        )
+    @contextmanager
+    def training(
+        self, values: Vector, device: int, round_number: int, model_steps: int, sample_losses: bool = False
+    ) -> Iterator[Session]:
+        samples, model = self._training(device, round_number), self._model
+        generator = rng.generator(self._seed, "batch", device, round_number)
+        seen = model_steps * (self._scenario.task.local_steps or 1)
         model.load(values, training=True)
-        total, squares, metric = None, 0.0, math.nan
-        with (
-            one_thread() if batch * self.cycles_per_sample < _ONE_THREAD_CYCLES else nullcontext(),
-            torch.enable_grad(),
-            self._chance(model, "dropout", device, round_number),
-            self._task.blame(f"training on a batch of {batch}"),
-        ):
-            for step, drawn in enumerate(draws):
-                inputs, targets = shard[drawn].fetch(task.collate, model.flat.device)
-                model.norms.warm(model_steps * steps + step)
-                outputs = model.module(inputs)
-                loss = task.loss(outputs, targets)
-                gradient = model.gradient(loss)
-                total = gradient if total is None else total + gradient
-                squares += self._mean_square_loss(outputs, targets, batch, loss.item())
-                if step == 0 and self._scenario.evaluation.source == "training":
-                    metric = float(task.metric(moved(outputs, "cpu"), moved(targets, "cpu")))
-                if step < steps - 1:
-                    model.flat[: self.layout.weights].sub_(gradient, alpha=settings.local_learning_rate)
-            assert total is not None
-            mean = total.div_(steps).to("cpu", torch.float32).numpy()
-            return Update(mean, model.buffers(), math.sqrt(squares / steps), metric)
+        with torch.enable_grad(), self._chance(model, "dropout", device, round_number), ExitStack() as stack:
+            yield TorchSession(
+                self._task,
+                model,
+                self._found,
+                samples,
+                generator,
+                seen,
+                sample_losses,
+                self._batch_tally,
+                stack,
+            )
 
-    def _mean_square_loss(self, outputs: Any, targets: Any, batch: int, mean: float) -> float:
-        """Only Oort pays for each sample's own loss; for other policies the batch's mean stands in."""
-        if self._scenario.policy.name != "oort" or batch == 1:
-            return mean * mean
-        with torch.no_grad():
-            losses = [float(self._task.loss(*rows((outputs, targets), index))) for index in range(batch)]
-        return float(np.mean(np.square(losses)))
+    def train(self, values: Vector, device: int, round_number: int, batch: int, model_steps: int) -> Update:
+        settings, oort = self._scenario.task, self._scenario.policy.name == "oort"
+        with self.training(values, device, round_number, model_steps, oort) as session:
+            total = last = session.gradient(batch)
+            for _ in range(1, settings.local_steps or 1):
+                session.move(np.float32(-settings.local_learning_rate) * last)
+                total = total + (last := session.gradient(batch))
+            metric = (
+                self.score(session.tally).value
+                if self._scenario.evaluation.source == "training"
+                else math.nan
+            )
+            return Update(total / (settings.local_steps or 1), session.buffers(), session.loss_rms, metric)
+
+    def _batch_tally(self, batch: Scored, samples: int) -> Tally:
+        """A model may return something else in training than the metric reads. Then there is no estimate."""
+        if self.mergeable:
+            with suppress(Exception):
+                if self._states:
+                    return self._states.tally([batch], samples)
+                return mean_tally(float(self._task.metric(*batch)), samples)
+        return Tally()
+
+    def tally(self, values: Vector, device: int, round_number: int, part: HeldOut, most: int | None) -> Tally:
+        samples = self._held_out(device, round_number, part, most)
+        if not (len(samples) and self._states and self.mergeable):
+            return mean_tally(self._score(values, samples).value, len(samples))
+        with self._scoring(values):
+            return self._states.tally(map(self._outputs, self._chunks(samples)), len(samples))
+
+    def merge(self, tallies: Iterable[Tally]) -> Tally:
+        return self._states.merge(tallies) if self._states and self.mergeable else super().merge(tallies)
+
+    def score(self, tally: Tally) -> Score:
+        if tally.samples and self._states and self.mergeable:
+            return Score(self._states.score(tally), tally.samples)
+        return super().score(tally)
 
     def _score(self, values: Vector, samples: Part) -> Score:
-        """Return the metric of all outputs together, since not every metric is a mean over samples."""
+        """Return the metric of all the samples together."""
         if not len(samples):
             return Score(math.nan, 0)
-        with self._chance(self._scorer, "scoring"), self._task.blame("scoring the model"):
-            return Score(float(self._task.metric(*self._outputs(values, samples))), len(samples))
+        metric, chunks = self._task.metric, self._chunks(samples)
+        with self._scoring(values):
+            if self._states:
+                return Score(float(self._states.value(map(self._outputs, chunks))), len(samples))
+            if self._found.merges:
+                means = (mean_tally(float(metric(*self._outputs(chunk))), len(chunk)) for chunk in chunks)
+                return self.score(self.merge(means))
+            if len(chunks) > 1:
+                with suppress(Exception):  # What does not join, such as padded sequences, takes one batch.
+                    joined = self._found.scoring_axes.join([self._outputs(chunk) for chunk in chunks])
+                    return Score(float(metric(*joined)), len(samples))
+            return Score(float(metric(*self._outputs(samples))), len(samples))
 
-    def _outputs(self, values: Vector, samples: Part) -> tuple[Any, Any]:
-        """Return the model's outputs and the targets."""
-        model = self._scorer
-        model.load(values, training=False)
-        chunk = _CPU_CHUNK if model.flat.is_cpu else _GPU_CHUNK
-        outputs, targets = [], []
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            for start in range(0, len(samples), chunk):
-                inputs, answers = samples[start : start + chunk].fetch(self._task.collate, model.flat.device)
-                outputs.append(moved(model.module(inputs), "cpu"))
-                targets.append(moved(answers, "cpu"))
-        return joined(outputs), joined(targets)
+    @contextmanager
+    def _scoring(self, values: Vector) -> Iterator[None]:
+        self._scorer.load(values, training=False)
+        with (
+            torch.no_grad(),
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+            self._chance(self._scorer, "scoring"),
+            self._task.blame("scoring the model"),
+        ):
+            yield
 
-    def export(self, values: Vector, model_steps: int) -> dict[str, NDArray[Any]]:
-        self._model.load(values, training=False)
-        return self._model.export(model_steps)
+    def _chunks(self, samples: Part) -> list[Part]:
+        """Cut into batches of nearly one size, so that none is a single sample that `squeeze` would spoil."""
+        size = _CHUNK_CYCLES / self.cycles_per_sample if self._scorer.flat.is_cpu else _MOST_CHUNK
+        count = math.ceil(len(samples) / min(max(size, _LEAST_CHUNK), _MOST_CHUNK))
+        return [Part(samples.data, indices) for indices in np.array_split(samples.indices, count)]
+
+    def _outputs(self, samples: Part) -> Scored:
+        inputs, targets = samples.fetch(self._task.collate, self._scorer.flat.device)
+        return detached((self._scorer.module(inputs), targets))
+
+    def export(self, values: Vector, model_steps: int) -> Tensors:
+        return self._model.export(values, model_steps)
+
+    def values_of(self, tensors: Tensors) -> Vector:
+        return self._model.values_of(tensors)
 
 
 def _checked_curvature(task: Task, devices: int, weights: int) -> Curvature | None:

@@ -1,55 +1,181 @@
-"""Try a user's task on one small batch: find its mistakes before the run, and count its work."""
+"""Try a task on a few samples before the run: find its mistakes, and measure what it needs."""
 
+import copy
+import math
 import warnings
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from joulefl.tasks.batches import Part, moved
+from joulefl.core.records import Ints, Vector
+from joulefl.tasks.additivity import agrees, is_mean, made_up_splits
+from joulefl.tasks.batches import Part
+from joulefl.tasks.factory import seeded
 from joulefl.tasks.flat_module import FlatModule
+from joulefl.tasks.metrics import Scored, States
+from joulefl.tasks.structure import Axes, detached, moved
 from joulefl.tasks.task import Task
+
+Loss = Callable[[Any, Any], Tensor]
 
 #: The rate at which the papers' CNN takes the journal paper's 10⁷ cycles a sample.
 FLOPS_PER_CYCLE = 14.0
-_BATCH = 3
+#: The batch of a task whose samples affect each other's gradients.
+NORMAL_BATCH = 32
+_ROWS = np.arange(6)
+_PARTS = np.split(_ROWS, [1, 3])
 
 
-def try_task(task: Task, model: FlatModule, samples: Part) -> float:
-    """Return the cycles of one sample's gradient, from the operations in its products and convolutions."""
-    with task.blame("the dataset"):
-        inputs, targets = samples[np.arange(_BATCH) % len(samples)].fetch(task.collate, model.flat.device)
-    counter = FlopCounterMode(display=False)
-    # The counter cannot see into the fused kernels of attention and recurrent layers.
-    with (
-        torch.enable_grad(),
-        warnings.catch_warnings(action="ignore"),
-        torch.backends.mkldnn.flags(enabled=False),
-        sdpa_kernel(SDPBackend.MATH),
-        nullcontext() if task.cycles_per_sample else counter,  # Counting loads much of torch.
-    ):
-        # torch only warns when N×1 outputs meet N targets, and then learns their mean.
-        warnings.filterwarnings("error", "Using a target size")
-        with task.blame("the model"):
-            outputs = model.module(inputs)
-        with task.blame("the loss"):
-            loss = task.loss(outputs, targets)
-        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
-            task.refuse(
-                "loss should return one number, as a tensor with a gradient: the batch's mean", "loss"
+@dataclass(frozen=True)
+class Findings:
+    """What a trial shows."""
+
+    cycles_per_sample: float
+    min_batch: int
+    loss: Loss
+    """The task's loss, made to work on the model's torch device."""
+    merges: bool | None
+    """Whether the metric of a batch follows from the tallies of its parts; None if there is no telling."""
+    training_axes: Axes
+    scoring_axes: Axes
+
+
+class Trial:
+    """Runs the untrained model on a few of `samples`, always from the same `values`."""
+
+    def __init__(self, task: Task, model: FlatModule, values: Vector, samples: Part) -> None:
+        self._task, self._model, self._values, self._samples = task, model, values, samples
+        device = model.flat.device
+        on_device = isinstance(task.loss, nn.Module) and device.type != "cpu"
+        self._loss: Any = copy.deepcopy(task.loss).to(device) if on_device else task.loss  # type: ignore[attr-defined]
+
+    def findings(self, states: States | None) -> Findings:
+        """Raise `InputError` for what cannot work."""
+        with warnings.catch_warnings(action="ignore"):
+            # torch only warns when N×1 outputs meet N targets, and then learns their mean.
+            warnings.filterwarnings("error", "Using a target size")
+            cycles = self._train_once()
+            with torch.no_grad():
+                training_axes, scoring_axes = self._axes(training=True), self._axes(training=False)
+                min_batch = self._task.min_batch or (1 if self._is_separable(training_axes) else NORMAL_BATCH)
+                merges = self._try_metric(states, scoring_axes)
+        return Findings(cycles, min_batch, self._loss, merges, training_axes, scoring_axes)
+
+    def _run(self, rows: Ints, training: bool) -> Scored:
+        model = self._model
+        model.load(self._values, training)
+        with self._task.blame("the dataset"):
+            inputs, targets = self._samples[rows % len(self._samples)].fetch(
+                self._task.collate, model.flat.device
             )
-        with task.blame("the loss's gradient"):
-            loss.backward()
-        model.module.zero_grad()
-        with task.blame("the metric"):
-            metric = task.metric(moved(outputs, "cpu"), moved(targets, "cpu"))
-    try:
-        float(metric)
-    except (TypeError, ValueError, RuntimeError):
-        task.refuse("metric should return one number for the whole batch", "metric")
-    # Whatever the layers are, every weight's gradient has to be written.
-    return task.cycles_per_sample or max(
-        counter.get_total_flops() / _BATCH / FLOPS_PER_CYCLE, model.layout.weights
-    )
+        with self._task.blame("the model"):
+            return model.module(inputs), targets
+
+    def _train_once(self) -> float:
+        """Return the cycles of one sample's gradient, from its products and convolutions."""
+        task, model, rows, counter = self._task, self._model, _ROWS[:3], FlopCounterMode(display=False)
+        frozen = {name: t for name, t in model.module.named_parameters() if not t.requires_grad}
+        sums = {name: tensor.sum() for name, tensor in frozen.items()}
+        # The counter cannot see into the fused kernels of attention and recurrent layers.
+        with (
+            torch.enable_grad(),
+            torch.backends.mkldnn.flags(enabled=False),
+            torch.backends.cudnn.flags(enabled=False),
+            sdpa_kernel(SDPBackend.MATH),
+            nullcontext() if task.cycles_per_sample else counter,  # Counting loads much of torch.
+        ):
+            batch = self._run(rows, training=True)
+            with task.blame("the loss"):
+                loss = self._first_loss(batch)
+            if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+                task.refuse(
+                    "loss should return one number, as a tensor with a gradient: the batch's mean", "loss"
+                )
+            with task.blame("the loss's gradient"):
+                model.gradient(loss)
+        with task.blame("the model"):
+            model.buffers()
+        for name, tensor in frozen.items():
+            if not torch.allclose(tensor.sum(), sums[name], rtol=0, atol=0, equal_nan=True):
+                task.refuse(f"the model changes its frozen weight {name}: register that as a buffer", "model")
+        # Whatever the layers are, every weight's gradient has to be written.
+        counted = counter.get_total_flops() / len(rows) / FLOPS_PER_CYCLE
+        return task.cycles_per_sample or max(counted, model.layout.weights)
+
+    def _first_loss(self, batch: Scored) -> Any:
+        """A function may close over tensors on the processor, such as class weights. Then it runs there."""
+        if not self._model.flat.is_cpu:
+            with suppress(RuntimeError):
+                return self._loss(*batch)
+            self._loss = lambda *batch: self._task.loss(*moved(batch, "cpu"))
+        return self._loss(*batch)
+
+    def _axes(self, training: bool) -> Axes:
+        """One sample is repeated, so that padding adds no other difference in shape."""
+        with suppress(Exception):
+            return Axes(*(self._run(np.zeros(count, np.int64), training) for count in (2, 3)))
+        return Axes(None, None)
+
+    def _is_separable(self, axes: Axes) -> bool:
+        """Return whether the loss of a batch is the mean of what its samples would have alone."""
+        if self._model.norms.mix_samples:
+            return False
+        with suppress(Exception):  # What fails on a batch of one needs a normal batch too.
+            batch = self._run(_ROWS, training=True)
+            if _made_up_verdict(self._task.loss, axes, detached(batch)) is False:
+                return False
+            # Dropout hides the answer, so a model that has any is asked in eval mode.
+            is_random = float(self._loss(*batch)) != float(self._loss(*self._run(_ROWS, training=True)))
+            return self._adds_up(lambda rows: self._loss(*self._run(rows, training=not is_random)))
+        return False
+
+    def _adds_up(self, function: Callable[[Ints], Any]) -> bool:
+        return agrees(float(function(_ROWS)), [float(function(rows)) for rows in _PARTS], [*map(len, _PARTS)])
+
+    def _try_metric(self, states: States | None, axes: Axes) -> bool | None:
+        """A metric may fail on a handful of samples, as AUC does on one class, so that alone refuses none."""
+        task = self._task
+        function = (lambda *batch: states.value([batch])) if states else task.metric
+        batch = detached(self._run(_ROWS, training=False))
+        try:
+            value = function(*batch)
+        except Exception:
+            return False
+        try:
+            float(value)
+        except (TypeError, ValueError, RuntimeError):
+            task.refuse("metric should return one number for the whole batch", "metric")
+        if states:
+            return not states.holds_samples and _states_merge(states, axes, batch)
+        if (verdict := _made_up_verdict(function, axes, batch)) is not None:
+            return verdict
+        with suppress(Exception):
+            return self._adds_up(lambda rows: function(*detached(self._run(rows, training=False)))) and None
+        return False
+
+
+def _made_up_verdict(function: Callable[..., Any], axes: Axes, batch: Scored) -> bool | None:
+    with suppress(Exception), seeded(0):
+        return is_mean(function, axes, batch, len(_ROWS))
+    return None
+
+
+def _states_merge(states: States, axes: Axes, batch: Scored) -> bool:
+    """A state that was added without `dist_reduce_fx`, or with "mean", does not merge."""
+    with suppress(Exception), seeded(0):
+        for whole, parts, sizes in made_up_splits(axes, batch, len(_ROWS)):
+            with suppress(ValueError, RuntimeError, IndexError):
+                value = float(states.value([whole]))
+                merged = states.score(
+                    states.merge(states.tally([p], n) for p, n in zip(parts, sizes, strict=True))
+                )
+                if math.isfinite(value) and not math.isclose(value, merged, rel_tol=1e-2, abs_tol=1e-4):
+                    return False
+    return True

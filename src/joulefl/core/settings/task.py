@@ -7,13 +7,15 @@ from pydantic import Field
 from joulefl.core.settings.base import Count, FilePath, Folded, ImportPath, Positive, Section
 from joulefl.core.settings.lms import Lms
 
+Dataset = Literal[
+    "mnist-sample", "mnist", "fashion-mnist", "cifar10", "lms", "fashion", "activity", "speech", "air", "text"
+]
+
 
 class TaskSettings(Section):
     """The learning task."""
 
-    dataset: Annotated[Literal["mnist-sample", "mnist", "fashion-mnist", "cifar10", "lms"], Folded] = (
-        "mnist-sample"
-    )
+    dataset: Annotated[Dataset, Folded] = "mnist-sample"
     """The built-in task. mnist-sample ships in the package; lms draws its data as it goes."""
     data_dir: FilePath | None = None
     """Where the data is: a folder of the four idx files, or torchvision's download folder."""
@@ -33,6 +35,19 @@ class TaskSettings(Section):
     """SGD steps that a device takes, each on one batch, before it uploads."""
     local_learning_rate: Positive = 0.01
     """The step size of those local steps."""
+    local_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The momentum of those local steps, which starts from zero in each round."""
+    proximal_mu: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    """FedProx's μ: each local step also pulls toward the round's model, by μ times the distance."""
     blend_norms: bool = True
     """On batches of under 8 samples, BatchNorm blends their statistics with its running ones."""
+    hold_out: Annotated[Literal["stable", "shuffled"], Folded] = "stable"
+    """How a device picks its validation and test samples: so that none changes sides as its data grows, or as
+    exact tenths of a shuffle, for data that never changes."""
+    mean_over_devices: bool = False
+    """As the Task's field of that name: score by the mean of the devices' own scores."""
+    start_from: FilePath | None = None
+    """The folder of an earlier run, whose model this one starts from. Only the server reads it."""
+    accept_changes: bool = False
+    """Go on although the task's code, model or shared data differ from the run's."""
     lms: Lms = Field(default_factory=Lms)

@@ -1,0 +1,110 @@
+"""Divide a device's own samples into training, validation and test, so that none changes sides later.
+
+A sample's side follows from its content, so rows may be added, dropped or reordered. Content is no guide
+where it is augmented at random, or scaled by the statistics of all the rows. Then the side follows from the
+sample's position, which holds as long as new rows come last.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import TensorDataset
+
+from joulefl.core.records import Floats, Ints
+from joulefl.tasks.batches import Part, arrays, to_numpy
+
+#: A device holds out one sample in this many for validation, and as many for the test.
+_ONE_IN = 10
+#: At most this many numbers of each of a sample's tensors are looked at.
+_COLUMNS = 64
+
+
+@dataclass(frozen=True)
+class Holdings:
+    train: Part
+    validation: Part
+    test: Part
+
+
+def hold_out(parts: Sequence[Part], rule: str, key: int) -> Holdings:
+    """Divide a device's dataset, or the first of its (train, test) pair. `rule` is `task.hold_out`."""
+    own, *given = parts
+    if rule == "shuffled":
+        own = own[np.random.default_rng(key).permutation(len(own))]
+        sides = np.arange(len(own)) // max(len(own) // _ONE_IN, 1) + 2 * (len(own) < 3)
+    else:
+        sides = _sides(own)
+    if given:
+        return Holdings(own[sides > 0], own[sides == 0], given[0])
+    return Holdings(own[sides > 1], own[sides == 0], own[sides == 1])
+
+
+def _sides(samples: Part) -> Ints:
+    """Return a number below `_ONE_IN` for each sample. Each ten samples that are alike get one of each."""
+    keys = np.zeros(len(samples), np.uint64)
+    tables = _tables(samples.data) if len(samples) else []
+    for table in [] if any(map(_is_scaled_by_itself, tables)) else tables:
+        weights = _mixed(np.arange(1, table.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+        keys = _mixed(keys + table.astype(np.float32).view(np.uint32).astype(np.uint64) @ weights)
+    order = np.argsort(keys, kind="stable")
+    earlier_alike = np.empty(len(keys), np.int64)
+    earlier_alike[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    tens, places = np.divmod(earlier_alike, _ONE_IN)
+    return (3 * places + (_mixed(keys + tens.astype(np.uint64)) >> np.uint64(32)).astype(np.int64)) % _ONE_IN
+
+
+def _tables(data: Any) -> list[NDArray[Any]]:
+    """Return [sample, number] for each tensor of a sample, or nothing if they differ from read to read."""
+    if type(data) is TensorDataset:
+        return [_thinned(to_numpy(tensor).reshape(len(data), -1)) for tensor in data.tensors]
+    if hasattr(data, "class_to_idx") and hasattr(data, "samples"):  # torchvision's folders: the files' names.
+        rows = [arrays("/".join(Path(path).parts[-2:]).encode()[-_COLUMNS:]) for path, _ in data.samples]
+    else:
+        few = range(min(len(data), 16))
+        if any(
+            not np.array_equal(*pair, equal_nan=True)
+            for pair in zip(*(_flat(data, few) for _ in "ab"), strict=True)
+        ):
+            return []
+        rows = [[_thinned(part.ravel()).copy() for part in arrays(data[i])] for i in range(len(data))]
+    tables = []
+    for parts in zip_longest(*rows, fillvalue=np.zeros(0)):
+        tables.append(table := np.zeros((len(parts), max(map(len, parts))), np.float32))
+        for row, part in zip(table, parts, strict=True):
+            row[: len(part)] = part
+    return tables
+
+
+def _flat(data: Any, indices: range) -> list[Floats]:
+    return [np.concatenate([[0.0], *map(np.ravel, arrays(data[index]))]) for index in indices]
+
+
+def _thinned(numbers: NDArray[Any]) -> NDArray[Any]:
+    return numbers[..., :: -(-numbers.shape[-1] // _COLUMNS) or 1]
+
+
+def _is_scaled_by_itself(table: NDArray[Any]) -> bool:
+    """Look for the exact marks of standardising, a mean of 0 with a variance of 1, and of min-max scaling."""
+    if table.dtype.kind != "f" or len(table) < 3 or not (table[:_COLUMNS] % 1).any():
+        return False
+    with np.errstate(all="ignore"):
+        means, squares = (
+            table.mean(0, np.float64),
+            np.einsum("ij,ij->j", table, table, dtype=np.float64) / len(table),
+        )
+    means, squares = np.append(means, means.mean()), np.append(squares, squares.mean())
+    if ((abs(means) < 1e-4) & (abs(squares - 1) < 1e-4 + 1 / len(table))).any():
+        return True
+    return bool(np.allclose(table.min(0), 0, atol=1e-6) and np.allclose(table.max(0), 1, atol=1e-6))
+
+
+def _mixed(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Return well-mixed bits, by the last step of SplitMix64."""
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return keys ^ (keys >> np.uint64(31))
