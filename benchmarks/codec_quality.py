@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 import joulefl
-from joulefl.core.codecs import make_codec
+from joulefl.core.codecs import CODECS
+from joulefl.core.codecs.budget import TIMED_BITS
 from joulefl.core.settings.codec import CodecSettings
 from joulefl.tasks.images import image_task
 
@@ -96,8 +97,9 @@ def speed_rows(sources, largest):
 
 
 def cycle_rows(sizes, vectors, clock_hz):
-    for name, widths in {"entropy": (0.25, 0.5, 1, 2, 4, 8), "uniform": (1, 4, 8), "none": (32,)}.items():
-        codec = make_codec(CodecSettings(name=name), sizes)
+    timed = {"entropy": TIMED_BITS, "top-k": TIMED_BITS, "uniform": (1, 4, 8), "none": (32,)}
+    for name, widths in timed.items():
+        codec = CODECS[name](CodecSettings(), sizes)
         for bits in widths:
             encodes = [partial(codec.encode, vector, bits, seed) for seed, vector in enumerate(5 * vectors)]
             decodes = [partial(codec.decode, encode(), bits, seed) for seed, encode in enumerate(encodes)]

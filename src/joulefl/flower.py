@@ -3,13 +3,16 @@
     client = ClientApp(mods=[compress_updates(bits=2)])
     strategy = Decompressing(FedAvg())
 
-What is coded is each array's change from the one of the same name that the server sent. Arrays of one
-dimension or none go as they are: they are small, and BatchNorm's variances among them must stay positive.
+What is coded is each array's change from the one of the same name that the server sent. A value that did not
+change arrives exactly, and an array that did not change is left out. Other arrays of one dimension or none go
+as they are: they are small, and BatchNorm's variances among them must stay positive.
 """
 
 import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from itertools import compress, pairwise
+from math import prod
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MessageType, MetricRecord, RecordDict
@@ -19,9 +22,11 @@ from flwr.serverapp.strategy import Strategy
 from joulefl.core import rng
 from joulefl.core.codecs.standalone import decode, encode
 from joulefl.core.errors import PayloadError
+from joulefl.core.records import Vector
 
 log = logging.getLogger(__name__)
 
+#: For each record of arrays: a bit for each array that is set if it is coded, then the payload of those.
 _RECORD = "joulefl.changes"
 
 Handler = Callable[[Message, Context], Message]
@@ -44,15 +49,19 @@ def compress_updates(
             return reply
         trained, payloads = _arrays(reply.content), ConfigRecord()
         content = RecordDict(dict(reply.content))
-        for record, arrays in sent.items():
-            if _outline(arrays) != _outline(trained.get(record, {})) or not (names := _coded(arrays)):
+        for record, before in sent.items():
+            after = trained.get(record, {})
+            if not before or _outline(before) != _outline(after):
                 continue
-            after = _flat(trained[record], names)
-            change = after - _flat(arrays, names)
-            if np.isfinite(change).all():
-                seed = rng.key(context.node_id, "update", zlib.crc32(after.data))
-                payloads[record] = encode(change, bits, seed, codec)
-                content[record] = ArrayRecord({k: a for k, a in trained[record].items() if k not in names})
+            names = sorted(before)  # an order that does not depend on the transport
+            changed = [name for name in names if after[name].data != before[name].data]
+            changes = {name: _change(before[name], after[name]) for name in changed if _codable(after[name])}
+            changes = {name: change for name, change in changes.items() if np.isfinite(change).all()}
+            vector = np.concatenate([np.empty(0, np.float32), *changes.values()])
+            seed = rng.key(context.node_id, "update", zlib.crc32(vector.data))
+            coded = np.packbits([name in changes for name in names])
+            payloads[record] = coded.tobytes() + encode(vector, bits, seed, codec)
+            content[record] = ArrayRecord({name: after[name] for name in changed if name not in changes})
         if payloads:
             content[_RECORD] = payloads
             reply.content = content
@@ -106,16 +115,21 @@ class Decompressing(Strategy):
 def _restore(content: RecordDict, sent: Arrays) -> None:
     plain = _arrays(content)
     for record, payload in content.pop(_RECORD).items():
-        before = sent.get(record, {})
-        names, change = _coded(before), decode(payload)  # type: ignore[arg-type]
-        ends = np.cumsum([0, *(np.prod(before[name].shape) for name in names)])
-        if not names or len(change) != ends[-1] or plain.get(record, {}).keys() != before.keys() - set(names):
+        before, arrays = sent.get(record, {}), plain.get(record, {})
+        start = (len(before) + 7) // 8
+        if not before or not isinstance(payload, bytes):
             raise PayloadError("its arrays are not those that it was sent")
-        arrays = plain.get(record, {})
-        for name, part in zip(names, np.split(change, ends[1:-1]), strict=True):
+        change = decode(payload[start:])
+        coded = np.unpackbits(np.frombuffer(payload, np.uint8, start))
+        names = list(compress(sorted(before), coded))
+        ends = np.cumsum([0, *(prod(before[name].shape) for name in names)])
+        known = arrays.keys() <= before.keys() and all(_codable(before[name]) for name in names)
+        if not known or len(change) != ends[-1]:
+            raise PayloadError("its arrays are not those that it was sent")
+        for name, (first, last) in zip(names, pairwise(ends), strict=True):
             old = before[name].numpy()
-            arrays[name] = Array((old + part.reshape(old.shape)).astype(old.dtype))
-        content[record] = ArrayRecord({name: arrays[name] for name in before})
+            arrays[name] = Array((old + change[first:last].reshape(old.shape)).astype(old.dtype))
+        content[record] = ArrayRecord(before | arrays)
 
 
 def _arrays(content: RecordDict) -> Arrays:
@@ -126,12 +140,14 @@ def _outline(arrays: dict[str, Array]) -> dict[str, tuple[str, tuple[int, ...]]]
     return {name: (array.dtype, tuple(array.shape)) for name, array in arrays.items()}
 
 
-def _coded(arrays: dict[str, Array]) -> list[str]:
-    """Return the names of the arrays to code, in an order that does not depend on the transport."""
-    return sorted(
-        name for name, array in arrays.items() if array.dtype.startswith("float") and len(array.shape) > 1
-    )
+def _codable(array: Array) -> bool:
+    return array.dtype.startswith("float") and len(array.shape) > 1
 
 
-def _flat(arrays: dict[str, Array], names: list[str]) -> np.ndarray:
-    return np.concatenate([arrays[name].numpy().ravel() for name in names])
+def _change(before: Array, after: Array) -> Vector:
+    """Return the flat difference, which is zero where a mask's infinity, or a NaN, stayed as it was."""
+    old, new = before.numpy().ravel(), after.numpy().ravel()
+    with np.errstate(invalid="ignore", over="ignore"):
+        change = (new - old).astype(np.float32, copy=False)
+    change[(new == old) | (np.isnan(new) & np.isnan(old))] = 0
+    return change

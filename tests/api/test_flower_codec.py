@@ -20,7 +20,7 @@ START = {
 }
 
 
-def play(mods, wrap, scale=1):
+def play(mods, wrap, scale=1, start=START, frozen=None):
     """Return one round's mean arrays, and the bytes that a reply took on the wire."""
     sizes = []
 
@@ -36,15 +36,16 @@ def play(mods, wrap, scale=1):
     @client.train()
     def train(message, context):
         random = np.random.default_rng(context.node_id)
-        arrays = {
-            k: Array((a + scale * random.normal(size=a.shape)).astype(a.dtype)) for k, a in START.items()
-        }
+        arrays = {}
+        for name, old in start.items():
+            new = (old + scale * random.normal(size=old.shape)).astype(old.dtype)
+            arrays[name] = Array(np.where((frozen or {}).get(name, False), old, new))
         metrics = MetricRecord({"num-examples": 1})
         return Message(RecordDict({"arrays": ArrayRecord(arrays), "metrics": metrics}), reply_to=message)
 
     claim_identity()
     strategy, grid = wrap(FedAvg()), InProcessGrid(client, 4)
-    arrays = ArrayRecord({name: Array(array) for name, array in START.items()})
+    arrays = ArrayRecord({name: Array(array) for name, array in start.items()})
     replies = grid.send_and_receive(strategy.configure_train(1, arrays, ConfigRecord(), grid))
     mean, _ = strategy.aggregate_train(1, replies)
     return {name: array.numpy() for name, array in (mean or {}).items()}, max(sizes)
@@ -61,6 +62,26 @@ def test_changes_are_coded_with_independent_errors_and_small_arrays_are_exact():
     assert coded["a"] == pytest.approx(exact["a"], abs=0.3)
     for name in ("variance", "counts"):
         assert coded[name] == pytest.approx(exact[name], abs=1e-6)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("codec", ["entropy", "uniform"])
+def test_what_did_not_change_arrives_exactly_and_costs_next_to_nothing(codec):
+    pruned, causal = np.random.default_rng(0).random((100, 80)) < 0.5, np.tri(64, dtype=bool)
+    constant = {
+        "backbone": np.random.default_rng(1).normal(size=(200, 200)).astype("f4"),
+        "mask": np.where(causal, 0, -np.inf).astype("f4"),
+        "positions": np.arange(5000),
+    }
+    start = constant | {"w": np.where(pruned, 0, START["w"]), "learned bias": constant["mask"]}
+    frozen = dict.fromkeys(constant, True) | {"w": pruned}
+    exact, _ = play([], lambda s: s, start=start, frozen=frozen)
+    coded, sent_bytes = play([compress_updates(4, codec)], Decompressing, start=start, frozen=frozen)
+    assert list(coded) == list(start) and sent_bytes < (8000 + 64 * 64) / 2 + 150
+    assert all(np.array_equal(coded[name], exact[name]) for name in constant)
+    assert not coded["w"][pruned].any()
+    for name in ("w", "learned bias"):
+        assert coded[name] == pytest.approx(exact[name], abs=0.7)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

@@ -14,9 +14,10 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 import joulefl
-from joulefl.core.codecs import CODECS, entropy, make_codec
+from joulefl.core.codecs import CODECS, entropy
 from joulefl.core.codecs.dither import CHUNK, dither, dither_words
 from joulefl.core.codecs.frames import INDEX_LIMIT, Frame, read_frame
+from joulefl.core.codecs.rate import RateControl
 from joulefl.core.errors import InputError, PayloadError
 from joulefl.core.settings.codec import CodecSettings
 
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 
 def codec(name, *sizes, **options):
-    return make_codec(CodecSettings(name=name, **options), sizes)
+    return CODECS[name](CodecSettings(**options), sizes)
 
 
 def normal(count, seed=0):
@@ -97,8 +98,8 @@ def test_frames_are_lossless(length, density, octaves, seed):
     sizes = np.minimum(2 ** random.uniform(0, octaves, length) // 1, INDEX_LIMIT - 1)
     indices = (sizes * random.choice([-1, 1], length) * (random.random(length) < density**8)).astype("f4")
     indices[-1] = 1 - INDEX_LIMIT
-    frame = Frame(indices, dither(seed, slice(0, length)))
-    places, values, end = read_frame(bytes(frame), 0, dither_words(seed, slice(0, length)))
+    frame = Frame(indices)
+    places, values, end = read_frame(bytes(frame), 0, length)
     assert end == len(frame) == len(bytes(frame))
     assert np.array_equal(places, np.flatnonzero(indices))
     assert np.array_equal(values, indices[places])
@@ -108,6 +109,7 @@ def test_frames_are_lossless(length, density, octaves, seed):
 @pytest.mark.parametrize("make", [normal, gradient_like])
 def test_entropy_fills_its_budget_and_errs_as_the_formula_says(make, bits):
     vector, coder = make(2 * CHUNK + 5000), codec("entropy", 2 * CHUNK + 5000)
+    vector[vector == 0] = 1e-20
     payload = coder.encode(vector, bits, 1)
     assert 0.9 <= 8 * len(payload) / coder.payload_bits(bits) <= 1
     (step,) = struct.unpack_from("<f", payload, 1)
@@ -133,8 +135,8 @@ def test_entropy_is_unbiased(count, bits):
 
 
 def test_entropy_stays_unbiased_when_payloads_often_come_out_too_long(monkeypatch):
-    choose_step = entropy.choose_step
-    monkeypatch.setattr(entropy, "choose_step", lambda *arguments: 0.33 * choose_step(*arguments))
+    choose_step = RateControl.choose_step
+    monkeypatch.setattr(RateControl, "choose_step", lambda *arguments: 0.45 * choose_step(*arguments))
     vector, coder = np.abs(normal(600)), codec("entropy", 600)
     assert 0.2 < np.mean([coder.encode(vector, 0.1, seed)[0] > 0 for seed in range(40)]) < 0.9
     assert_unshrunk(estimates(coder, vector, 0.1, 700), vector)
@@ -142,7 +144,7 @@ def test_entropy_stays_unbiased_when_payloads_often_come_out_too_long(monkeypatc
 
 @pytest.mark.parametrize("bits", [0.5, 1, 2.5])
 def test_standalone_uniform_is_unbiased_when_its_headers_crowd_values_out(bits):
-    vector = np.linspace(-1, 2, 400, dtype=np.float32)
+    vector = np.linspace(-1, 2.1, 400, dtype=np.float32)
     draws = np.array([joulefl.decode(joulefl.encode(vector, bits, seed, "uniform")) for seed in range(1000)])
     assert np.abs(stats.ttest_1samp(draws, vector).statistic).max() < 4.5
 
@@ -168,6 +170,7 @@ def test_any_vector_fits_any_budget(vector, bits, seed, name):
 @pytest.mark.parametrize("scale", [1e-42, 1e-20, 1e20, 5e37])
 def test_the_scale_does_not_matter(name, scale):
     vector = (normal(5000) * np.float64(scale)).astype(np.float32)
+    vector[vector == 0] = scale
     error = joulefl.decode(joulefl.encode(vector, 6, 0, name)).astype(float) - vector
     assert np.mean((error / scale) ** 2) < 2e-3
 
@@ -179,13 +182,131 @@ def test_zeros_stay_zero_and_a_spike_survives():
     assert joulefl.decode(joulefl.encode(vector, 0.1)) == pytest.approx(vector, abs=2)
 
 
-@pytest.mark.parametrize("name", CODECS)
-def test_a_tensor_of_zeros_gets_no_noise(name):
-    vector, coder = normal(1000), codec(name, 300, 7, 693)
-    vector[300:308] = 0
-    bits = coder.nearest_width(4)
+def zeros_of(kind, rows, columns):
+    """Where a matrix of a model gets no gradient."""
+    zeros, random = np.zeros((rows, columns), bool), np.random.default_rng(1)
+    if kind == "one weight":
+        zeros[rows // 2, 1] = True
+    elif kind == "padding row":
+        zeros[0] = True
+    elif kind == "unused rows":
+        zeros[random.random(rows) < 0.9] = True
+    elif kind == "frozen columns":
+        zeros[:, ::3] = True
+    elif kind == "causal mask":
+        zeros = np.triu(~zeros, 1)
+    else:
+        zeros = random.random(zeros.shape) < 0.5
+    return zeros.ravel()
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (20, 8), (300, 50)])
+@pytest.mark.parametrize(
+    "kind", ["one weight", "padding row", "unused rows", "frozen columns", "causal mask", "pruning mask"]
+)
+def test_zeros_decode_to_zero(kind, shape):
+    zeros = np.append(zeros_of(kind, *shape), [False] * 5)
+    vector = np.where(zeros, 0, normal(len(zeros)) + 0.5)
+    for bits in (0.1, 1, 2, 3, 8, 16):
+        for name in CODECS:
+            coder = codec(name, len(zeros) - 5, 5)
+            (estimate,) = estimates(coder, vector, coder.nearest_width(bits), 1)
+            assert not estimate[zeros].any()
+            assert bits < 8 or np.mean((estimate - vector) ** 2) < 0.1 * np.mean(vector**2)
+        for name in ("entropy", "uniform"):
+            assert not joulefl.decode(joulefl.encode(vector, bits, 1, name))[zeros].any()
+
+
+def test_zeros_cost_next_to_nothing():
+    rows = normal(20_000).reshape(400, 50)
+    table = np.zeros((4000, 50), np.float32)
+    table[np.random.default_rng(0).permutation(4000)[:400]] = rows
+    alone, among_zeros = (
+        np.sum((joulefl.decode(joulefl.encode(vector, bits)) - vector.ravel()) ** 2)
+        for vector, bits in ((rows, 4), (table, 0.46))  # 10,000 and 11,500 bytes
+    )
+    assert among_zeros < alone
+    assert len(codec("entropy", 10**6).encode(np.eye(1, 10**6, 77, dtype=np.float32)[0], 8, 0)) < 100
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "bits"),
+    [("entropy", 60, 1), ("entropy", 300, 1), ("entropy", 1000, 2), ("uniform", 60, 1), ("uniform", 60, 3)],
+)
+def test_keeping_zeros_adds_no_bias(name, count, bits):
+    vector = normal(count) + 0.3
+    vector[: count // 5] = 0
+    draws = estimates(codec(name, count), vector, bits, 400)
+    assert_unshrunk(draws, vector)
+    assert np.sum((draws.mean(0) - vector) ** 2) < 2.2 * np.sum(stats.sem(draws) ** 2)
+
+
+@given(
+    arrays(np.float32, st.integers(1, 70) | st.integers(1, 6000), elements=any_floats | st.just(0)),
+    st.floats(0.1, 16),
+    st.sampled_from(list(CODECS)),
+)
+def test_the_encoders_estimate_is_the_decoders_to_the_bit(vector, bits, name):
+    coder = codec(name, len(vector))
+    bits = coder.nearest_width(bits)
+    payload, estimate = coder.encode_with_estimate(vector, bits, 5)
+    assert payload == coder.encode(vector, bits, 5) and 8 * len(payload) <= coder.payload_bits(bits)
+    assert estimate.tobytes() == coder.decode(payload, bits, 5).tobytes()
+    assert np.isfinite(estimate).all() and not estimate[vector == 0].any()
+
+
+@pytest.mark.parametrize("name", ["entropy", "top-k"])
+@pytest.mark.parametrize("bits", [0.25, 3])
+def test_long_vectors_nearly_fill_their_budget_and_the_estimate_is_the_decoders(name, bits):
+    vector, coder = gradient_like(CHUNK + 9000), codec(name, CHUNK + 9000)
+    vector[5000:20_000] = 0
+    payload, estimate = coder.encode_with_estimate(vector, bits, 2)
+    assert 0.85 < 8 * len(payload) / coder.payload_bits(bits) <= 1
+    assert estimate.tobytes() == coder.decode(payload, bits, 2).tobytes()
+
+
+@pytest.mark.parametrize("bits", [0.1, 0.5, 2])
+@pytest.mark.parametrize("make", [normal, gradient_like])
+def test_top_k_keeps_the_largest_and_beats_plain_pairs_of_index_and_value(make, bits):
+    vector, coder = make(40_000), codec("top-k", 40_000)
     (estimate,) = estimates(coder, vector, bits, 1)
-    assert not estimate[300:307].any() and np.mean((estimate - vector) ** 2) < 0.03
+    kept = estimate != 0
+    assert np.abs(vector[kept]).min() >= np.abs(vector[~kept]).max()
+    assert np.array_equal(np.sign(estimate[kept]), np.sign(vector[kept]))
+    pairs = int(40_000 * bits / 24)  # 16 bits for the place, and 8 for a value that we take as exact
+    assert kept.sum() > 1.5 * pairs
+    assert np.sum((estimate - vector) ** 2) < np.sum(np.sort(vector**2)[:-pairs])
+
+
+def test_top_k_with_error_feedback_delivers_all_of_a_vector_of_ties():
+    vector, coder = np.resize(np.float32([1, -1, -1]), 5000), codec("top-k", 5000)
+    vector *= np.random.default_rng(0).choice([-1, 1], 5000)
+    residual = vector.copy()
+    for _ in range(60):
+        residual -= coder.encode_with_estimate(residual, 0.25, 0)[1]
+    assert coder.error_feedback and np.abs(residual).max() < 0.01
+
+
+# What the first release's `joulefl.encode` wrote for sin(i)⁹⁹, and for sin(i).
+FRAMES = (
+    "e12c010000840abaab002e588e3e192e0020294901002a161816541817541717551817155617551717153f1717541717"
+    "541717541717561756171556181555c6808413908782bb2ff8d082edb879000365c5"
+)
+UNIFORM = (
+    "e2c8000000840abaab006024b8cafc7f3f50bba62254e71cf28b8e71513861c71c38e38808fac6a8af85555c738a3865"
+    "65e32aaae71fc73c71ef1c70e38e38e1c78e38e38e1c71c38ea99f"
+)
+FIXED_WIDTH = "e10c000000840abaab40c031aebbf8a27e3f80ecf4921f055cd4ffb53a004b3a"
+
+
+@pytest.mark.parametrize(
+    ("payload", "count", "power", "error"),
+    [(FRAMES, 300, 99, 0.28), (UNIFORM, 200, 1, 0.34), (FIXED_WIDTH, 12, 1, 0.01)],
+)
+def test_payloads_of_the_first_release_decode(payload, count, power, error):
+    assert joulefl.decode(bytes.fromhex(payload)) == pytest.approx(
+        np.sin(np.arange(count)) ** power, abs=error
+    )
 
 
 def test_none_is_exact():
@@ -229,7 +350,10 @@ def test_damage_gives_a_payload_error_or_finite_values(name, count, bits):
     random, vector = np.random.default_rng(0), gradient_like(count)
     coder = codec(name, count)
     width = coder.nearest_width(bits)
-    inner, outer = coder.encode(vector, width, 0), joulefl.encode(vector, bits, 0, name)
+    inner, outer = (
+        coder.encode(vector, width, 0),
+        joulefl.encode(vector, bits, 0, name.replace("top-k", "entropy")),
+    )
     for _ in range(300):
         with contextlib.suppress(PayloadError):
             estimate = coder.decode(damaged(inner, random), width, 0)

@@ -13,7 +13,7 @@ from joulefl.core.settings.codec import CodecSettings
 
 
 class Codec(ABC):
-    """Turns vectors of one known length into bytes and back, without bias.
+    """Turns vectors of one known length into bytes and back.
 
     Both ends know the length, the bits and the seed, so a payload holds none of them.
     """
@@ -21,6 +21,8 @@ class Codec(ABC):
     #: Processor cycles for each weight at 1 bit, which `codec.charge_cycles` charges.
     encode_cycles_per_weight: ClassVar[float] = 0.0
     decode_cycles_per_weight: ClassVar[float] = 0.0
+    #: Whether the estimate is biased, so that a device keeps what a payload missed and adds it to the next.
+    error_feedback: ClassVar[bool] = False
     #: The bits a weight that policies choose among, ascending.
     widths: ClassVar[tuple[float, ...]] = (1.0, 2.0, 4.0, 8.0)
 
@@ -58,6 +60,11 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, payload: bytes, bits: float, seed: int) -> Vector:
         """Return the estimate, or raise `PayloadError`. It allocates in proportion to the weights alone."""
+
+    def encode_with_estimate(self, vector: Vector, bits: float, seed: int) -> tuple[bytes, Vector]:
+        """Return the payload, and what `decode` makes of it, to the bit. A codec may know a shorter way."""
+        payload = self.encode(vector, bits, seed)
+        return payload, self.decode(payload, bits, seed)
 
     @staticmethod
     def require_length(payload: bytes, length: int) -> None:

@@ -3,126 +3,115 @@
 Each index that is not zero becomes a token and a few plain bits. The token names the octave of the gap
 since the last one and the octave of the value; zstd Huffman-codes the tokens. The plain bits say where in
 those octaves they lie. Gaps adapt to dense and empty stretches of a gradient with no table for each.
-A sign is sent relative to the dither's, which nearly always decides it at low rates.
+
+The arithmetic is on 8 and 32 bits, which NumPy does several times faster than a look-up in a table.
 """
 
 import numpy as np
-import zstandard
 from numpy.typing import NDArray
 
+from joulefl.core.codecs import lossless
 from joulefl.core.codecs.dither import CHUNK
 from joulefl.core.errors import PayloadError
 from joulefl.core.records import Ints, Vector
 
+Bytes = NDArray[np.uint8]
+
 #: Indices are smaller than this in magnitude.
 INDEX_LIMIT = 1 << 20
 
-# `take` is fastest with mode="wrap"; every index here is in range.
-# A value is 2·|index|, plus 1 if its sign opposes the dither's. Class c starts at BASE[c] and spans BITS[c].
-_VALUE_BASE, _VALUE_BITS = [2, 3, *(2**bits for bits in range(2, 21))], [0, 0, *range(2, 21)]
-_GAP_BASE, _GAP_BITS = [2**bits for bits in range(12)], [*range(11), CHUNK.bit_length() - 1]
-# A token is 21 times the class of its gap, plus the class of its value. These tables are indexed by token.
-_GAP_BASES, _GAP_WIDTHS = np.repeat([_GAP_BASE, _GAP_BITS], len(_VALUE_BASE), axis=1)
-_VALUE_BASES, _VALUE_WIDTHS = np.tile([_VALUE_BASE, _VALUE_BITS], len(_GAP_BASE))
-_WIDTHS = _GAP_WIDTHS + _VALUE_WIDTHS
-_MASKS = (1 << _WIDTHS) - 1
-_BASES = (_GAP_BASES << _VALUE_WIDTHS) + _VALUE_BASES
-# Tokens seldom repeat in runs, so zstd's search for matches is made as cheap as it can be.
-_HUFFMAN = zstandard.ZstdCompressionParameters(
-    strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, write_content_size=True
-)
+# A value is 2·|index|, plus 1 for a minus. Classes 0 and 1 are the values 2 and 3. Any other class of
+# values, or of gaps, starts at 2^class and has as many plain bits. The last class of gaps spans a chunk.
+_VALUE_CLASSES = 21
+_LAST_GAP_CLASS = 11
+_LAST_GAP_BITS = CHUNK.bit_length() - 1
 
 
 class Frame:
     """One chunk of indices, tokenized."""
 
-    def __init__(self, indices: Vector, noise: Vector) -> None:
-        """`indices` are whole numbers, which were rounded with the dither `noise`."""
-        self._prefix_bytes = _prefix_bytes(len(indices))
-        places = np.flatnonzero(indices != 0)
+    def __init__(self, indices: Vector, likely_signs: Vector | None = None) -> None:
+        """`indices` are whole numbers. Each sign is sent relative to that in `likely_signs`."""
+        (places,) = (indices != 0).nonzero()
         self.count = len(places)
-        self._gaps = places.astype(np.int32)
-        self._gaps[1:] -= self._gaps[:-1]
-        self._gaps[:1] += 1
+        ends = places.astype(np.int32)
+        self._gaps = ends + 1
+        np.subtract(ends[1:], ends[:-1], out=self._gaps[1:])
+        # `take` is fastest with mode="wrap"; every index in this file is in range.
         kept = indices.take(places, mode="wrap")
-        opposed = np.signbit(kept) ^ np.signbit(noise.take(places, mode="wrap"))
-        self._values = np.abs(kept, out=kept)
-        self._values *= np.float32(2)
-        self._values += opposed
-        tokens = np.minimum(_octave(self._gaps.astype(np.float32)), np.uint8(len(_GAP_BASE) - 1))
-        tokens *= np.uint8(len(_VALUE_BASE))
-        tokens += _octave(self._values)
-        tokens -= self._values == 2
-        self._coded = _compress(tokens) if self.count else b""
-        self._tokens = tokens.astype(np.intp)
-        self._widths = _WIDTHS.take(self._tokens, mode="wrap")
+        minus = np.signbit(kept)
+        if likely_signs is not None:
+            minus ^= np.signbit(likely_signs.take(places, mode="wrap"))
+        kept += kept
+        self._values = np.abs(kept, out=kept).astype(np.int32)
+        self._values += minus
+        self._value_classes = _octave(kept) - (self._values == 2).view(np.uint8)
+        self._gap_classes = _octave(self._gaps.astype(np.float32))
+        self._gap_classes[self._gap_classes > _LAST_GAP_CLASS] = _LAST_GAP_CLASS
+        tokens = self._gap_classes * _VALUE_CLASSES + self._value_classes
+        self._coded = lossless.compress(tokens.data, len(indices))
+        self._value_widths, self._widths = _widths(self._gap_classes, self._value_classes)
 
     def __len__(self) -> int:
         """Return the length of `bytes(self)`, which is cheaper to know than to make."""
-        return self._prefix_bytes + len(self._coded) + (int(self._widths.sum()) + 7) // 8
+        return len(self._coded) + (int(self._widths.sum(dtype=np.int32)) + 7) // 8
 
     def __bytes__(self) -> bytes:
-        """Return the length of the coded tokens, those tokens, and the plain bits."""
-        fields = _VALUE_WIDTHS.take(self._tokens, mode="wrap")
-        np.left_shift(self._gaps, fields, out=fields)
-        fields += self._values.astype(np.int32)
-        fields -= _BASES.take(self._tokens, mode="wrap")
-        prefix = len(self._coded).to_bytes(self._prefix_bytes, "little")
-        return prefix + self._coded + _pack(fields, self._widths)
+        """Return the coded tokens, then the plain bits."""
+        kind = _field_type(self._widths)
+        value_widths = self._value_widths.astype(kind)
+        fields = self._gaps - (1 << self._gap_classes.astype(kind))
+        fields <<= value_widths
+        fields += self._values & ((1 << value_widths) - 1)
+        return self._coded + _pack(fields.astype(np.int64), self._widths)
 
 
-def read_frame(payload: bytes, offset: int, noise: NDArray[np.int32]) -> tuple[Ints, Vector, int]:
+def read_frame(payload: bytes, offset: int, length: int) -> tuple[Ints, Vector, int]:
     """Return the places and the values of the indices that are not zero, and where the frame ends."""
-    start = offset + _prefix_bytes(len(noise))
-    end = start + int.from_bytes(payload[offset:start], "little")
-    tokens = _decompress(payload[start:end], len(noise)).astype(np.intp)
-    fields, end = _unpack(payload, end, _WIDTHS.take(tokens, mode="wrap"))
-    fields &= _MASKS.take(tokens, mode="wrap")
-    value_widths = _VALUE_WIDTHS.take(tokens, mode="wrap")
-    places = fields >> value_widths
-    fields -= np.left_shift(places, value_widths, out=value_widths)
-    fields += _VALUE_BASES.take(tokens, mode="wrap")
-    places += _GAP_BASES.take(tokens, mode="wrap")
-    places[:1] -= 1
-    np.cumsum(places, out=places)
-    if len(places) and places[-1] >= len(noise):
-        raise PayloadError("the payload holds too many values")
-    values = fields.astype(np.int32)
-    signs = (values << 31) ^ noise.take(places, mode="wrap")
-    values >>= 1
-    return places, np.copysign(values.astype(np.float32), signs.view(np.float32)), end
-
-
-def _prefix_bytes(length: int) -> int:
-    return 1 if length < 200 else 2 if length < 65_000 else 3
-
-
-def _octave(values: Vector) -> NDArray[np.uint8]:
-    """Return ⌊log₂⌋ of values of at least 1, which is the exponent in their bits."""
-    return (values.view(np.int32) >> 23).astype(np.uint8) - np.uint8(127)
-
-
-def _compress(tokens: NDArray[np.uint8]) -> bytes:
-    frame = zstandard.ZstdCompressor(compression_params=_HUFFMAN).compress(tokens.data)
-    return frame.removeprefix(zstandard.FRAME_HEADER)
-
-
-def _decompress(coded: bytes, most: int) -> NDArray[np.uint8]:
-    if not coded:
-        return np.empty(0, np.uint8)
-    frame = zstandard.FRAME_HEADER + coded
-    try:
-        if not 0 < zstandard.frame_content_size(frame) <= most:
-            raise PayloadError("the payload holds too many values")
-        tokens = np.frombuffer(zstandard.ZstdDecompressor().decompress(frame), np.uint8)
-    except zstandard.ZstdError as error:
-        raise PayloadError("the payload's tokens are damaged") from error
-    if tokens.max() >= len(_WIDTHS):
+    data, end = lossless.decompress(payload, offset, length)
+    tokens = np.frombuffer(data, np.uint8)
+    gap_classes = tokens // _VALUE_CLASSES
+    if gap_classes.max(initial=0) > _LAST_GAP_CLASS:
         raise PayloadError("the payload holds an unknown token")
-    return tokens
+    value_classes = tokens - gap_classes * _VALUE_CLASSES
+    narrow_widths, widths = _widths(gap_classes, value_classes)
+    kind = _field_type(widths)
+    windows, end = _unpack(payload, end, widths)
+    fields, value_widths = windows.astype(kind), narrow_widths.astype(kind)
+    fields &= (1 << widths.astype(kind)) - 1
+    gaps = fields >> value_widths
+    fields -= gaps << value_widths
+    gaps += 1 << gap_classes.astype(kind)
+    gaps[:1] -= 1
+    places = np.add.accumulate(gaps.astype(np.int64))
+    if len(places) and places[-1] >= length:
+        raise PayloadError("the payload holds too many values")
+    values = fields.astype(np.int32, copy=False)
+    values += 1 << value_classes.astype(np.int32)
+    values += value_classes < 2  # these two start one above their power of two
+    indices = (values >> 1).astype(np.float32)
+    indices.view(np.int32)[:] |= values << 31
+    return places, indices, end
 
 
-def _pack(fields: Ints, widths: Ints) -> bytes:
+def _octave(values: Vector) -> Bytes:
+    """Return ⌊log₂⌋ of values of at least 1, which is the exponent in their bits."""
+    return (values.view(np.int32) >> 23).astype(np.uint8) - 127
+
+
+def _widths(gap_classes: Bytes, value_classes: Bytes) -> tuple[Bytes, Bytes]:
+    """Return how many plain bits each token has for its value, and in all."""
+    value_widths = value_classes - (value_classes == 1).view(np.uint8)
+    widths = gap_classes + value_widths
+    widths[gap_classes == _LAST_GAP_CLASS] += _LAST_GAP_BITS - _LAST_GAP_CLASS
+    return value_widths, widths
+
+
+def _field_type(widths: Bytes) -> type[np.signedinteger]:
+    return np.int32 if widths.max(initial=0) < 31 else np.int64
+
+
+def _pack(fields: Ints, widths: Bytes) -> bytes:
     """Lay fields of up to 37 bits end to end, lowest bit first. `fields` is overwritten."""
     starts, length = _starts(widths)
     # Sum the fields that start in each 16-bit word, then carry what spills into the next three.
@@ -137,7 +126,7 @@ def _pack(fields: Ints, widths: Ints) -> bytes:
     return words.tobytes()[:length]
 
 
-def _unpack(payload: bytes, offset: int, widths: Ints) -> tuple[Ints, int]:
+def _unpack(payload: bytes, offset: int, widths: Bytes) -> tuple[Ints, int]:
     """Undo `_pack`, leaving stray bits above each field. Also return where the fields end."""
     starts, length = _starts(widths)
     if offset + length > len(payload):
@@ -150,8 +139,9 @@ def _unpack(payload: bytes, offset: int, widths: Ints) -> tuple[Ints, int]:
     return fields, offset + length
 
 
-def _starts(widths: Ints) -> tuple[Ints, int]:
+def _starts(widths: Bytes) -> tuple[Ints, int]:
     """Return the first bit of each field, and the bytes that all of them take."""
-    edges = np.zeros(len(widths) + 1, np.int64)
-    np.cumsum(widths, out=edges[1:])
+    edges = np.empty(len(widths) + 1, np.int64)
+    edges[0], edges[1:] = 0, widths
+    np.add.accumulate(edges, out=edges)
     return edges[:-1], (int(edges[-1]) + 7) // 8

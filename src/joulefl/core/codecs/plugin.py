@@ -13,6 +13,7 @@ from joulefl.core.settings.codec import CodecSettings
 
 _PASSED_ON = (
     "widths",
+    "error_feedback",
     "encode_cycles_per_weight",
     "decode_cycles_per_weight",
     "encode_effort",

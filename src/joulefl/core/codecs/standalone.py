@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from joulefl.core import rng
 from joulefl.core.codecs import entropy, levels
+from joulefl.core.codecs.budget import MAX_BITS, MIN_BITS, budget_bytes
 from joulefl.core.codecs.float32 import Float32Codec
 from joulefl.core.errors import InputError, PayloadError
 from joulefl.core.records import Vector
@@ -29,7 +30,7 @@ def encode(vector: ArrayLike, bits: float = 2.0, seed: int = 0, codec: str = "en
 
     `vector` is any array of finite numbers, and is flattened. `bits` is from 0.1 to 16. Use a new `seed` for
     each vector, so that the errors are independent. `codec` is "entropy", "uniform", or "none", which ignores
-    `bits` and keeps the float32 values exactly, in 4m + 11 bytes.
+    `bits` and keeps the float32 values exactly, in 4m + 11 bytes. A zero always decodes to zero.
 
     >>> gradient = np.random.default_rng(0).normal(size=10_000)
     >>> len(encode(gradient, bits=2)) <= 2_500
@@ -40,7 +41,7 @@ def encode(vector: ArrayLike, bits: float = 2.0, seed: int = 0, codec: str = "en
     if codec == "none" or not len(values):
         body = values.astype("<f4", copy=False).tobytes()
     else:
-        budget = int(entropy.budget_bytes(len(values), float(bits))) - _HEADER.size - _CHECK_BYTES
+        budget = int(budget_bytes(len(values), float(bits))) - _HEADER.size - _CHECK_BYTES
         body = (entropy.encode_within if codec == "entropy" else _encode_uniform)(values, budget, key)
     content = (_HEADER.pack(_TAGS[codec], len(values), key) + body).ljust(
         len(values) // VALUES_PER_BYTE, b"\0"
@@ -76,8 +77,8 @@ def _check(content: bytes) -> bytes:
 def _checked(vector: ArrayLike, bits: float, seed: int, codec: str) -> Vector:
     if not isinstance(codec, str) or codec not in _TAGS:
         raise InputError(f"codec is {codec!r}: choose {', '.join(_TAGS)}")
-    if codec != "none" and not (isinstance(bits, Real) and entropy.MIN_BITS <= bits <= entropy.MAX_BITS):
-        raise InputError(f"bits is {bits!r}: give a number from {entropy.MIN_BITS:g} to {entropy.MAX_BITS:g}")
+    if codec != "none" and not (isinstance(bits, Real) and MIN_BITS <= bits <= MAX_BITS):
+        raise InputError(f"bits is {bits!r}: give a number from {MIN_BITS:g} to {MAX_BITS:g}")
     if not isinstance(seed, Integral):
         raise InputError(f"seed is {seed!r}: give a whole number")
     try:
@@ -109,9 +110,10 @@ def _uniform_parts(count: int, length: int) -> list[tuple[int, int]]:
 
 def _encode_uniform(values: Vector, budget: int, seed: int) -> bytes:
     unit = np.roll(values, -(seed % len(values)))  # each value is as likely as any other to get fewer bits
-    body, start = levels.normalize(unit), 0
+    keep_zeros = not unit.all()
+    body, start = levels.normalize(unit, keep_zeros), 0
     for count, width in _uniform_parts(len(unit), budget):
-        body += levels.quantize(unit[start : start + count], width, f"{seed}.{start}")
+        body += levels.quantize(unit[start : start + count], width, f"{seed}.{start}", keep_zeros)
         start += count
     return body.ljust(budget, b"\0")
 
@@ -119,10 +121,13 @@ def _encode_uniform(values: Vector, budget: int, seed: int) -> bytes:
 def _decode_uniform(body: bytes, total: int, seed: int) -> Vector:
     if len(body) <= levels.RANGE.size:
         raise PayloadError("the payload is cut short")
+    keep_zeros = levels.keeps_zeros(body)
     unit, start, offset = np.zeros(total, np.float32), 0, levels.RANGE.size
     for count, width in _uniform_parts(total, len(body)):
         end = offset + levels.packed_bytes(count, width)
-        unit[start : start + count] = levels.restore(body[offset:end], count, width, f"{seed}.{start}")
+        unit[start : start + count] = levels.restore(
+            body[offset:end], count, width, f"{seed}.{start}", keep_zeros
+        )
         start, offset = start + count, end
     unit *= np.float32(total / start)  # those that were sent stand for those that were not
     return np.roll(levels.denormalize(unit, body), seed % total)

@@ -16,6 +16,7 @@ class UniformCodec(Codec):
     With a dither d uniform on [−1/2, 1/2], the index of x is ``round((x − low)/Δ + d)``. Subtracting d
     again leaves an error of variance Δ²/12 whatever x is; without that it is at most Δ²/4.
     A fixed range is [−A/2, A/2], and values outside it are clipped, which biases them.
+    A fitted range keeps exact zeros, as `levels` describes, when a tensor holds them beside other values.
     """
 
     encode_cycles_per_weight = 8.0
@@ -31,15 +32,19 @@ class UniformCodec(Codec):
     def encode(self, vector: Vector, bits: float, seed: int) -> bytes:
         if self.settings.range is None:
             unit = vector.astype(np.float32)
-            header = b"".join(levels.normalize(unit[tensor]) for tensor in self.tensors)
-        else:
-            radius = np.float32(self.settings.range / 2)
-            unit, header = vector.astype(np.float32, copy=False).clip(-radius, radius) / radius, b""
-        return header + levels.quantize(unit, int(bits), seed)
+            parts, zeros = [unit[tensor] for tensor in self.tensors], unit == 0
+            keep_zeros = any(zeros[tensor].any() and not zeros[tensor].all() for tensor in self.tensors)
+            header = b"".join(levels.normalize(part, keep_zeros) for part in parts)
+            return header + levels.quantize(unit, int(bits), seed, keep_zeros)
+        radius = np.float32(self.settings.range / 2)
+        return levels.quantize(
+            vector.astype(np.float32, copy=False).clip(-radius, radius) / radius, int(bits), seed
+        )
 
     def decode(self, payload: bytes, bits: float, seed: int) -> Vector:
         indices = payload[self._header_bytes :]
-        vector = levels.restore(indices, self.weights, int(bits), seed, self.settings.subtractive)
+        keep_zeros = self.settings.range is None and levels.keeps_zeros(payload)
+        vector = levels.restore(indices, self.weights, int(bits), seed, keep_zeros, self.settings.subtractive)
         if self.settings.range is not None:
             return levels.rescale(vector, self.settings.range / 2)
         for index, tensor in enumerate(self.tensors):
