@@ -5,6 +5,7 @@ import csv
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
+from torchmetrics import R2Score
 
 import joulefl
 
@@ -40,17 +41,12 @@ def read_device(folder):
     return TensorDataset(table[:, :-1], table[:, -1:])
 
 
-def r_squared(output, target):
-    return 1 - (output - target).square().mean() / target.var(correction=0)
-
-
 def make_task():
     return joulefl.Task(
         model=lambda: nn.Sequential(
             nn.Linear(3, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1)
         ),
         loss=nn.functional.mse_loss,
-        metric=r_squared,
-        ceiling=1.0,
+        metric=R2Score(),
         device_data=read_device,
     )
