@@ -63,7 +63,7 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except (OSError, EOFError, LookupError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
-            f"{path} is damaged, or is not this task's data ({error!r:.100}). Delete it, and download it again"
+            f"{path} is damaged, or is not this task's data ({error!r:.100}). Delete it, and fetch it again"
         ) from error
 
 

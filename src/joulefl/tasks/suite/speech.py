@@ -22,6 +22,7 @@ ARCHIVE = Download(
     "https://github.com/Jakobovski/free-spoken-digit-dataset/archive/refs/heads/master.zip",
     "The Free Spoken Digit Dataset, by Zohar Jackson and its six speakers (CC BY-SA 4.0)",
 )
+_WINDOW = torch.hann_window(256)
 _NAME = re.compile(r"(?P<digit>\d)_(?P<speaker>[a-z]+)_(?P<take>\d+)\.wav")
 
 
@@ -60,20 +61,17 @@ def read_speaker(data_dir: Path | None, device: int) -> Split:
         names = [name for name in map(_NAME.fullmatch, files) if name]
         speaker = owner(sorted({name["speaker"] for name in names}), device, "speakers")
         names = [name for name in names if name["speaker"] == speaker]
-        sounds = np.zeros((len(names), LENGTH))
-        for row, name in zip(sounds, names, strict=True):
-            _, sound = wavfile.read(io.BytesIO(files[name.string].read_bytes()))
-            row[: len(sound)] = sound[:LENGTH] / 2**15
-    images, digits = _spectrograms(torch.from_numpy(sounds)), np.array([int(n["digit"]) for n in names])
+        sounds = [wavfile.read(io.BytesIO(files[name.string].read_bytes()))[1] for name in names]
+    images = np.array([_spectrogram(sound) for sound in sounds])
+    digits = np.array([int(name["digit"]) for name in names])
     test = np.array([int(name["take"]) < TEST_TAKES for name in names])
     return samples(images[~test], digits[~test]), samples(images[test], digits[test])
 
 
-def _spectrograms(sounds: torch.Tensor) -> np.ndarray:
-    """Return each sound's log power in 32 bands by 32 moments, at mean 0 and variance 1."""
-    spectra = torch.stft(
-        sounds, n_fft=256, hop_length=128, window=torch.hann_window(256), return_complex=True
-    )
-    images = (nn.functional.avg_pool2d(spectra[:, None, :128].abs() ** 2, (4, 2)) + 1e-6).log()
-    spread, mean = torch.std_mean(images, dim=(2, 3), keepdim=True)
-    return ((images - mean) / spread).numpy()
+def _spectrogram(sound: np.ndarray) -> np.ndarray:
+    """Return a sound's log power in 32 bands by 32 moments, at mean 0 and variance 1."""
+    padded = torch.zeros(LENGTH, dtype=torch.float64)
+    padded[: len(sound)] = torch.from_numpy(sound[:LENGTH] / 2**15)
+    spectrum = torch.stft(padded, n_fft=256, hop_length=128, window=_WINDOW, return_complex=True)
+    image = (nn.functional.avg_pool2d(spectrum[None, :128].abs() ** 2, (4, 2)) + 1e-6).log()
+    return ((image - image.mean()) / image.std()).numpy()
