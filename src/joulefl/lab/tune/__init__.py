@@ -1,0 +1,169 @@
+"""Search a rival's settings for the least whole bill to the target, with Optuna's TPE sampler.
+
+Trials race the best so far on the same seeds (see `race`). The study is a journal of JSON lines.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import optuna
+from filelock import FileLock, Timeout
+from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from joulefl.core import rng
+from joulefl.core.errors import InputError, JouleflError
+from joulefl.core.files import write_atomically
+from joulefl.core.loader import flatten, load_scenario
+from joulefl.core.scenario import Scenario
+from joulefl.lab.tune.race import Lap, projected_j, race, total_j
+from joulefl.lab.tune.space import Space, search_space
+
+log = logging.getLogger(__name__)
+
+BEST, JOURNAL = "best.toml", "trials.jsonl"
+_FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
+#: Trials before the sampler starts to model the results. Its default of 10 is a third of a small search.
+_RANDOM_TRIALS = 3
+
+Settings = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """The best trial of a search. Its joules and seconds are means over the seeds that it was tuned on."""
+
+    settings: dict[str, Any]
+    """Those that were searched, by dotted key."""
+    energy_j: float
+    time_s: float
+    trials: int
+    """How many the search has finished."""
+
+
+def tune(
+    scenario: str | Path,
+    policy: str,
+    trials: int,
+    out: str | Path,
+    *,
+    overrides: Settings | None = None,
+    seeds: Sequence[int] = range(3),
+    codec: bool = False,
+    guesses: Sequence[Settings] = ({},),
+    patience: float = 10.0,
+) -> Tuned:
+    """Search until `out` holds so many `trials`, and keep the best as the scenario `out/best.toml`.
+
+    Args:
+        overrides: Settings by dotted key. They are held, not searched.
+        seeds: The best trial has reached the target on each. Report its cost on others.
+        codec: Search the codec too, and its bits up and down.
+        guesses: Settings to try first. What a guess leaves out is as in the scenario.
+        patience: Until a trial has reached the target, a run gets so many times `targets.within_s`.
+    """
+    if trials < 1 or not seeds:
+        raise InputError("tuning needs at least one trial and one seed")
+    held, out = flatten(overrides or {}) | {"policy.name": policy}, Path(out)
+    base = load_scenario(scenario, held)
+    space = {key: limits for key, limits in search_space(base, codec).items() if key not in held}
+    with _open_study(
+        out, {"scenario": base.identity(), "seeds": list(seeds), "space": sorted(space)}
+    ) as study:
+        starts = [_within(space, base, guess) for guess in guesses]
+        while len(done := study.get_trials(deepcopy=False, states=_FINISHED)) < trials:
+            seed = rng.key(seeds[0], "tune", len(done)) % 2**32
+            study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
+            if untried := [start for start in starts if all(start != trial.params for trial in done)]:
+                study.enqueue_trial(untried[0])
+            trial = study.ask(space)
+            runs = [_scenario(base, trial.params | {"run.stop_at_target": True}, seed) for seed in seeds]
+            best = _laps(_best(study))
+            _tell(study, trial, race(runs, best, patience), best, len(seeds))
+            if leader := _best(study):
+                write_atomically(out / BEST, _scenario(base, leader.params).to_toml().encode())
+        if not (leader := _best(study)):
+            raise JouleflError(
+                f"none of {len(done)} trials reached the target within {patience:g} times targets.within_s. "
+                "Repeat the command with more --trials, or ease the target"
+            )
+    laps = _laps(leader)
+    energy_j, time_s = sum(lap.energy_j for lap in laps), sum(lap.time_s for lap in laps)
+    return Tuned(dict(leader.params), energy_j / len(laps), time_s / len(laps), len(done))
+
+
+@contextmanager
+def _open_study(out: Path, search: dict[str, Any]) -> Iterator[optuna.Study]:
+    """Yield the folder's study. One that was begun for another search is refused."""
+    out.mkdir(parents=True, exist_ok=True)
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        lock = FileLock(out / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"{out} is in use by another search") from None
+    with lock:
+        storage = JournalStorage(JournalFileBackend(str(out / JOURNAL)))
+        study = optuna.create_study(storage=storage, study_name="tune", load_if_exists=True)
+        if not study.user_attrs:
+            study.set_user_attr("search", search)
+        old, new = flatten(study.user_attrs["search"]), flatten(search)
+        if differing := [key for key in old.keys() | new.keys() if old.get(key) != new.get(key)]:
+            key = min(differing).removeprefix("scenario.")
+            raise InputError(f"{out} holds a search that differs in {key}: choose another folder")
+        for interrupted in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+            study.tell(interrupted.number, state=TrialState.FAIL)
+        yield study
+
+
+def _tell(study: optuna.Study, trial: optuna.Trial, laps: list[Lap], best: list[Lap], seeds: int) -> None:
+    """Record a trial. Optuna ranks the stopped ones by their last step, then by the value there."""
+    trial.set_user_attr("laps", list(map(asdict, laps)))
+    if len(laps) == seeds and laps[-1].reached:
+        study.tell(trial, total_j(laps) / seeds)
+        outcome = f"{sum(lap.energy_j for lap in laps) / seeds:.3g} J"
+    else:
+        if best:
+            trial.report(projected_j(laps, best), step=1)
+        elif laps[-1].curve:
+            trial.report(-laps[-1].curve[-1][1], step=0)
+        study.tell(trial, state=TrialState.PRUNED)
+        outcome = f"stopped after {laps[-1].energy_j:.3g} J, in run {len(laps)} of {seeds}"
+    log.info("Trial %d: %s (%s)", trial.number + 1, outcome, describe(trial.params))
+
+
+def describe(settings: Settings) -> str:
+    return ", ".join(
+        f"{k}={v:.3g}" if isinstance(v, float) else f"{k}={v}" for k, v in sorted(settings.items())
+    )
+
+
+def _best(study: optuna.Study) -> FrozenTrial | None:
+    return study.best_trial if study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]) else None
+
+
+def _laps(trial: FrozenTrial | None) -> list[Lap]:
+    return [Lap(**lap) for lap in trial.user_attrs["laps"]] if trial else []
+
+
+def _scenario(base: Scenario, settings: Settings, seed: int | None = None) -> Scenario:
+    lists = {key: [value] for key, value in settings.items() if key == "policy.paper.batches"}
+    return load_scenario(base, {**settings, **lists}, seed)
+
+
+def _within(space: Space, base: Scenario, guess: Settings) -> dict[str, Any]:
+    """Return the point of the space that is nearest to the scenario's settings, changed by a guess."""
+    settings = flatten(base.model_dump()) | dict(guess)
+    return {key: _nearest(limits, settings[key]) for key, limits in space.items()}
+
+
+def _nearest(limits: BaseDistribution, value: Any) -> Any:
+    if isinstance(limits, FloatDistribution | IntDistribution):  # An unset number of devices is all of them.
+        number = limits.high if value is None else max(value) if isinstance(value, tuple) else value
+        return min(max(number, limits.low), limits.high)
+    choices = limits.choices  # type: ignore[attr-defined]
+    return value if value in choices else choices[0]

@@ -1,0 +1,119 @@
+"""Run one trial against the best so far, and stop it as soon as it has lost."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from joulefl.core.scenario import Scenario
+from joulefl.core.settings.run import Targets
+from joulefl.lab.simulation import run
+from joulefl.server.callbacks.base import Callback, Status
+from joulefl.server.runs.record import Round
+
+#: A trial goes on to its next seed if it has cost at most this many times the best trial so far.
+_SEED_SLACK = 1.25
+#: A run is hopeless once it has cost `_EARLIEST` of the best run, and its curve lags `_LAG` times behind.
+_EARLIEST, _LAG = 0.3, 4.0
+_CURVE_POINTS = 24
+
+
+def cost_j(energy_j: float, time_s: float, rounds: int, targets: Targets) -> float:
+    """Return the whole bill, times the cube of any overrun of the time limit or of the mean round's limit.
+
+    Under κf³ the bill falls with the square of the time taken, so a lighter penalty would reward lateness.
+
+    >>> cost_j(10.0, time_s=6.0, rounds=200, targets=Targets(within_s=3.0, latency_s=0.05))
+    80.0
+    """
+    return energy_j * max(1.0, time_s / targets.within_s, time_s / rounds / targets.latency_s) ** 3
+
+
+@dataclass
+class Lap:
+    """A trial's run on one seed."""
+
+    reached: bool = False
+    cost_j: float = 0.0
+    energy_j: float = 0.0
+    time_s: float = 0.0
+    curve: list[tuple[float, float]] = field(default_factory=list)
+    """Pairs of the joules so far and the smoothed estimate, signed so that higher is better."""
+
+    def lag(self, best: "Lap") -> float:
+        """Return how many times the joules of `best` this run has taken to get as far as it has."""
+        if not (self.curve and best.curve):
+            return 1.0
+        spent_j, scores = np.array(best.curve).T
+        return self.energy_j / float(np.interp(self.curve[-1][1], np.maximum.accumulate(scores), spent_j))
+
+
+def race(scenarios: Sequence[Scenario], best: Sequence[Lap], patience: float) -> list[Lap]:
+    """Run a trial's scenarios, one for each seed, until one of them misses the target or is stopped.
+
+    `best` is empty while no trial has finished. A run then gets `patience` times `targets.within_s`.
+    """
+    laps: list[Lap] = []
+    for index, scenario in enumerate(scenarios):
+        allowed_j = min(_SEED_SLACK * total_j(best[: index + 1]), total_j(best)) if best else math.inf
+        longest_s = math.inf if best else patience * scenario.targets.within_s
+        watch = _Watch(best[index] if best else None, allowed_j - total_j(laps), longest_s)
+        laps.append(watch.play(scenario))
+        if not laps[-1].reached:
+            break
+    return laps
+
+
+def total_j(laps: Sequence[Lap]) -> float:
+    return sum(lap.cost_j for lap in laps)
+
+
+def projected_j(laps: Sequence[Lap], best: Sequence[Lap]) -> float:
+    """Return a guess at the mean cost of a trial that was stopped, had it been left to finish."""
+    last, rival = laps[-1], best[len(laps) - 1]
+    spent_j = total_j(laps[:-1]) + max(last.cost_j, rival.cost_j * last.lag(rival))
+    return spent_j / total_j(best[: len(laps)]) * total_j(best) / len(best)
+
+
+class _Lost(Exception):
+    """Ends a run from inside."""
+
+
+class _Watch(Callback):
+    def __init__(self, best: Lap | None, allowed_j: float, longest_s: float) -> None:
+        self._best, self._allowed_j, self._longest_s = best, allowed_j, longest_s
+        self._lap = Lap()
+        self._sums = [0.0]
+        """The running sums of the estimates."""
+
+    def play(self, scenario: Scenario) -> Lap:
+        lap = self._lap
+        try:
+            summary = run(scenario, callbacks=[self]).summary
+        except _Lost:
+            pass
+        else:
+            lap.reached = summary["reached"]
+            self._spent(summary["energy_j"], summary["time_s"], summary["rounds"], scenario.targets)
+        kept = np.geomspace(1, max(len(lap.curve), 1), _CURVE_POINTS).round().astype(int) - 1
+        lap.curve = [lap.curve[index] for index in np.unique(kept)] if lap.curve else []
+        return lap
+
+    def after_round(self, status: Status, record: Round) -> None:
+        lap, best, totals = self._lap, self._best, status.totals
+        self._spent(totals.energy_j, totals.time_s, totals.rounds, status.targets)
+        if (score := record.score if record.estimate is None else record.estimate) is not None:
+            # The mean of the latest third: a run of small, noisy rounds is smoothed over more of them.
+            self._sums.append(self._sums[-1] + status.metric.sign * score)
+            window = max(len(self._sums) // 3, 1)
+            lap.curve.append((lap.energy_j, (self._sums[-1] - self._sums[-1 - window]) / window))
+        if totals.reached:
+            return
+        hopeless = best and lap.cost_j > _EARLIEST * best.cost_j and lap.lag(best) > _LAG
+        if hopeless or lap.cost_j > self._allowed_j or lap.time_s > self._longest_s:
+            raise _Lost
+
+    def _spent(self, energy_j: float, time_s: float, rounds: int, targets: Targets) -> None:
+        self._lap.energy_j, self._lap.time_s = energy_j, time_s
+        self._lap.cost_j = cost_j(energy_j, time_s, rounds, targets)

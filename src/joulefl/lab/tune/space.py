@@ -1,0 +1,54 @@
+"""The settings that are searched for each policy, and their ranges."""
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from joulefl.core.errors import InputError
+from joulefl.core.scenario import Scenario
+
+#: Ranges by dotted key.
+Space = dict[str, BaseDistribution]
+
+
+def _scale(low: float, high: float) -> FloatDistribution:
+    return FloatDistribution(low, high, log=True)
+
+
+_DECAY = FloatDistribution(0.0, 0.99)
+_LOCAL_WORK: Space = {
+    "policy.plan.batch": IntDistribution(1, 1024, log=True),
+    "task.local_steps": IntDistribution(1, 256, log=True),
+    "task.local_learning_rate": _scale(1e-4, 10),
+    "optimizer.average": _DECAY,
+}
+_FEDAVG = _LOCAL_WORK | {"task.local_momentum": FloatDistribution(0.0, 0.95)}
+_SERVER_STEP: Space = {"optimizer.learning_rate": _scale(1e-4, 1), "optimizer.momentum": _DECAY}
+_BITS: Space = {"policy.plan.bits": _scale(0.1, 8), "codec.downlink_bits": _scale(0.25, 8)}
+_PLANNED = _LOCAL_WORK | _SERVER_STEP | _BITS | {"policy.plan.deadline_share": _scale(0.05, 1)}
+
+SPACES: dict[str, Space] = {
+    "fedavg": _FEDAVG,
+    "fedprox": _FEDAVG | {"task.proximal_mu": _scale(1e-4, 1)},
+    "fedadam": _FEDAVG | _SERVER_STEP | {"optimizer.second_moment": FloatDistribution(0.8, 0.999)},
+    "scaffold": _LOCAL_WORK | {"optimizer.learning_rate": _scale(0.1, 10)},
+    "fixed": _PLANNED,
+    "oort": _PLANNED,
+    "paper": _SERVER_STEP
+    | {
+        "policy.paper.pace": _scale(0.3, 100),
+        "policy.paper.breadth": FloatDistribution(0.0, 1.0),
+        "policy.paper.batches": IntDistribution(1, 1024, log=True),
+    },
+}
+
+
+def search_space(scenario: Scenario, codec: bool) -> Space:
+    """Return the ranges of the scenario's policy. With `codec`, the codec and its bits are searched too."""
+    name = scenario.policy.name
+    if name not in SPACES:
+        raise InputError(f"{name} has no settings to search. Tune one of {', '.join(SPACES)}")
+    space = dict(SPACES[name])
+    if name != "paper":
+        space["policy.plan.devices"] = IntDistribution(1, scenario.devices.count, log=True)
+    if codec:
+        space |= _BITS | {"codec.name": CategoricalDistribution(("entropy", "top-k"))}
+    return space
