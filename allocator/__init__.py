@@ -15,7 +15,7 @@ POLICIES = {
     "random-joint": "joulefl.allocator.paper.baselines:make_random_joint",
     "fixed": "joulefl.allocator.rivals.fixed:Fixed",
     "oort": "joulefl.allocator.rivals.oort:Oort",
-    "fedavg": "joulefl.allocator.rivals.fixed:FedAvg",
+    **dict.fromkeys(("fedavg", "fedadam", "fedprox", "scaffold"), "joulefl.allocator.rivals.fedavg:FedAvg"),
 }
 
 

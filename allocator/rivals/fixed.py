@@ -1,82 +1,53 @@
-"""What `joule` is measured against, besides the papers: a plan tuned by hand, and Flower's FedAvg."""
+"""A plan tuned by hand: the strongest rival, since it has `joule`'s optimizer, codec and clock rule."""
 
 import numpy as np
 
-from joulefl.allocator.base import Policy
-from joulefl.allocator.deadline import repaid_limit_s, slow_to_deadline
-from joulefl.core.records import Decision, Feedback, Ints, Observation, State
+from joulefl.allocator.rivals.planned import ALIKE, PacedPolicy
+from joulefl.core import rng
+from joulefl.core.records import Decision, Feedback, Floats, Ints, Observation, State
 
 
-class PlannedPolicy(Policy):
-    """Gives its devices `policy.plan`'s batch and bits on equal bandwidth, at clocks slowed to the deadline.
+class Fixed(PacedPolicy):
+    """Takes the `policy.plan.devices` best links. Devices whose links are alike take turns.
 
-    A round that overruns is paid back by the next ones (the queue Z, in seconds), so the mean latency holds.
+    A device with n samples gets a turn in a share p of the rounds, in proportion to n but at most 1, and its
+    update has the weight n/p. Every sample of these devices then counts alike.
     """
 
-    queues = ("Z",)
-
     def start(self) -> State:
-        return {"Z": 0.0}
+        return super().start() | {"turns_owed": np.zeros(len(self.problem.fleet))}
+
+    def decide(self, observation: Observation, state: State) -> Decision:
+        pool, shares = self._pool(observation, state)
+        # Without the shuffle, the same devices would always meet in a round.
+        shuffle = rng.generator(self.problem.scenario.run.seed, "turns", observation.round).random(len(pool))
+        claim = np.where(shares < 1, state["turns_owed"][pool] + shares + shuffle, np.inf)
+        chosen = np.sort(np.argsort(-claim)[: self.wanted])
+        return self.plan_for(observation, pool[chosen], (self.problem.samples[pool] / shares)[chosen], state)
 
     def update(self, observation: Observation, decision: Decision, feedback: Feedback, state: State) -> State:
-        if not len(decision.devices):
-            return state
-        return state | {"Z": max(0.0, state["Z"] + feedback.latency_s - observation.targets.latency_s)}
+        pool, shares = self._pool(observation, state)
+        owed = state["turns_owed"].copy()
+        owed[pool] += shares
+        owed[decision.devices] -= 1
+        return super().update(observation, decision, feedback, state) | {"turns_owed": owed}
 
-    def deadline_s(self, observation: Observation, state: State) -> float:
-        limit_s = observation.targets.latency_s
-        return min(
-            self.problem.scenario.policy.plan.deadline_share * limit_s, repaid_limit_s(limit_s, state["Z"])
-        )
-
-    def candidates(self, observation: Observation, state: State) -> Ints:
-        """Return the admitted devices whose upload takes at most half the round, or else the quickest."""
-        problem, plan = self.problem, self.problem.scenario.policy.plan
-        admitted = problem.admitted(observation)
-        share_hz = problem.scenario.channel.bandwidth_hz / max(min(plan.devices, len(admitted)), 1)
-        payload_bits = problem.payload_bits(problem.codec.nearest_width(plan.bits))
-        upload_s = payload_bits / problem.max_rate_bps(observation, admitted, share_hz)
-        quick = observation.delay_s[admitted] + upload_s <= self.deadline_s(observation, state) / 2
-        return admitted[quick] if quick.any() else admitted[np.argsort(upload_s)[:1]]
-
-    def plan_for(self, observation: Observation, devices: Ints, state: State) -> Decision:
-        if not len(devices):
-            return self.problem.nobody()
-        problem, plan, ones = self.problem, self.problem.scenario.policy.plan, np.ones(len(devices))
-        batch, bits = np.full(len(devices), plan.batch), problem.codec.nearest_width(plan.bits) * ones
-        share_hz = problem.scenario.channel.bandwidth_hz / len(devices) * ones
-        deadline_s = self.deadline_s(observation, state)
-        return slow_to_deadline(
-            problem, observation, np.sort(devices), batch, bits, share_hz, ones, deadline_s
-        )
+    def _pool(self, observation: Observation, state: State) -> tuple[Ints, Floats]:
+        """Return the devices whose link is about as good as the last one needed, and their shares of turns."""
+        candidates = self.candidates(observation, state)
+        upload_s = self.upload_s(observation, candidates)
+        pool = candidates[ALIKE * upload_s <= np.sort(upload_s)[: self.wanted].max(initial=0)]
+        return pool, turn_shares(self.problem.samples[pool], self.wanted)
 
 
-class Fixed(PlannedPolicy):
-    """The `policy.plan.devices` best channels of each round."""
+def turn_shares(samples: Ints, turns: int) -> Floats:
+    """Share out a round's turns in proportion to the devices' samples, with at most one for each.
 
-    def decide(self, observation: Observation, state: State) -> Decision:
-        problem, candidates = self.problem, self.candidates(observation, state)
-        rate_bps = problem.max_rate_bps(observation, candidates, problem.scenario.channel.bandwidth_hz)
-        best = candidates[np.argsort(-rate_bps, kind="stable")[: problem.scenario.policy.plan.devices]]
-        return self.plan_for(observation, best, state)
-
-
-class FedAvg(Policy):
-    """Every admitted device at full clock and power, weighted by the size of its data. It heeds no limit."""
-
-    def decide(self, observation: Observation, state: State) -> Decision:
-        problem, plan = self.problem, self.problem.scenario.policy.plan
-        devices = problem.admitted(observation)
-        if not len(devices):
-            return problem.nobody()
-        share_hz = np.full(len(devices), problem.scenario.channel.bandwidth_hz / len(devices))
-        return Decision(
-            devices=devices,
-            bits=np.full(len(devices), problem.codec.nearest_width(plan.bits), dtype=float),
-            batch=np.full(len(devices), plan.batch),
-            freq_hz=problem.fleet.freq_max_hz[devices],
-            bandwidth_hz=share_hz,
-            rate_bps=problem.max_rate_bps(observation, devices, share_hz),
-            weight=problem.samples[devices].astype(float),
-            server_freq_hz=problem.scenario.server.freq_max_hz,
-        )
+    >>> turn_shares(np.array([90, 6, 2]), turns=2).tolist()
+    [1.0, 0.75, 0.25]
+    """
+    if turns >= len(samples):
+        return np.ones(len(samples))
+    # If the j largest devices get a whole turn each, the others share what is left.
+    samples_left = np.sort(samples).cumsum()[::-1][:turns]
+    return np.minimum(samples * np.max((turns - np.arange(turns)) / samples_left), 1.0)

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from joulefl.commands import devices, experiments, figures, runs, services
+from joulefl.commands import devices, experiments, figures, runs, services, tune
 from joulefl.core.errors import JouleflError
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for group in (runs, experiments, figures, services, devices):
+for group in (runs, experiments, tune, figures, services, devices):
     app.add_typer(group.app)
 
 

@@ -8,6 +8,18 @@ from joulefl.core.settings.base import Batch, Bits, Count, Folded, Section, name
 from joulefl.core.settings.paper import Paper
 
 _PAPERS = {"codec": {"name": "uniform"}}
+_FEW_DEVICES = {"policy.plan.devices": 8}
+#: FedAvg and its kin send float32 both ways.
+_FEDAVG = {
+    "codec.name": "none",
+    "codec.downlink_bits": 32,
+    "policy.plan.batch": 32,
+    "task.local_steps": 10,
+    "task.local_learning_rate": 0.02,
+    "task.local_momentum": 0.9,
+    "optimizer.name": "fedavg",
+    "optimizer.average": 0.8,
+}
 
 #: Every built-in policy, with the settings that it brings unless the user sets them.
 POLICY_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -16,34 +28,46 @@ POLICY_DEFAULTS: dict[str, dict[str, Any]] = {
     "equal-rate": _PAPERS,
     "fixed-sb": _PAPERS,
     "random-joint": _PAPERS,
-    "fixed": {},
-    "oort": {},
-    "fedavg": {
-        "codec": {"name": "none", "downlink_bits": 32},
-        "task": {"local_steps": 5},
-        "optimizer": {"name": "fedavg"},
+    "fixed": _FEW_DEVICES,
+    "oort": _FEW_DEVICES,
+    "fedavg": _FEDAVG,
+    "fedprox": _FEDAVG | {"task.proximal_mu": 0.01},
+    "fedadam": _FEDAVG
+    | {
+        "optimizer.name": "fedadam",
+        "optimizer.learning_rate": 0.01,
+        "optimizer.momentum": 0.5,
+        "optimizer.second_moment": 0.99,
+    },
+    "scaffold": _FEDAVG
+    | {
+        "task.local_learning_rate": 0.05,
+        "task.local_momentum": 0.0,
+        "optimizer.name": "scaffold",
+        "optimizer.learning_rate": 1.0,
     },
 }
 
 
 class Plan(Section):
-    """The plan of the policies fixed, oort and fedavg."""
+    """The plan of the rivals: fixed, oort, fedavg, fedadam, fedprox and scaffold."""
 
-    devices: Count = 8
-    """Devices in each round. fedavg takes them all."""
+    devices: Count | None = None
+    """Devices in each round. When unset, fixed and oort take 8, and the others all."""
     batch: Batch = 2
-    """Samples in each device's batch."""
+    """Samples in each local step, unless the task needs more. When unset, fedavg and its kin take 32."""
     bits: Bits = 1.0
     """Bits a weight, where the codec offers a choice."""
     deadline_share: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of targets.latency_s that clocks are slowed to fill. fedavg runs at full clock."""
+    """The share of targets.latency_s that fixed and oort may slow their clocks to fill."""
 
 
 class PolicySettings(Section):
     """The allocator."""
 
     name: Annotated[str, Folded, name_or_import_path(POLICY_DEFAULTS)] = "joule"
-    """joule, paper, equal-rate, fixed-sb, random-joint, fixed, oort, fedavg, or your own as file.py:Class."""
+    """joule, paper, equal-rate, fixed-sb, random-joint, fixed, oort, fedavg, fedadam, fedprox, scaffold, or
+    your own as file.py:Class."""
     options: dict[str, bool | int | float | str] = Field(default_factory=dict)
     """Settings for a policy of your own."""
     plan: Plan = Field(default_factory=Plan)
