@@ -33,7 +33,7 @@ class Fixed(PacedPolicy):
         return super().update(observation, decision, feedback, state) | {"turns_owed": owed}
 
     def _pool(self, observation: Observation, state: State) -> tuple[Ints, Floats]:
-        """Return the devices whose link is about as good as the last one needed, and their shares of turns."""
+        """Return whose links are about as good as the last one needed, and their shares of turns."""
         candidates = self.candidates(observation, state)
         upload_s = self.upload_s(observation, candidates)
         pool = candidates[ALIKE * upload_s <= np.sort(upload_s)[: self.wanted].max(initial=0)]

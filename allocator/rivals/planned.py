@@ -44,7 +44,7 @@ class PacedPolicy(PlannedPolicy):
         )
 
     def upload_s(self, observation: Observation, devices: Ints) -> Floats:
-        """Return how long each device would take to send its update, on a chosen device's share of the band."""
+        """Return each device's time to send its update, on a chosen device's share of the band."""
         problem = self.problem
         share_hz = problem.scenario.channel.bandwidth_hz / max(min(self.wanted, len(devices)), 1)
         with np.errstate(divide="ignore"):
