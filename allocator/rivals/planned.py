@@ -17,7 +17,7 @@ class PlannedPolicy(Policy):
         super().__init__(problem)
         plan, count = problem.scenario.policy.plan, len(problem.fleet)
         self.wanted = min(plan.devices or count, count)
-        self.batch = max(plan.batch, problem.min_batch)
+        self.batch = plan.batch
         self.bits = float(problem.codec.nearest_width(plan.bits))
 
 
