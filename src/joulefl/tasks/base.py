@@ -3,7 +3,7 @@
 import math
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,6 +18,8 @@ from joulefl.core.records import Curvature, Layout, Score, Tally, Vector
 HeldOut = Literal["validation", "test"]
 #: A model's tensors by name, as `model.safetensors` holds them.
 Tensors = dict[str, NDArray[Any]]
+#: Where a run folder keeps `Trainer.inputs`.
+INPUTS_FILE = "inputs.json"
 _SUM = struct.Struct("<d")
 
 
@@ -69,19 +71,25 @@ class Trainer(ABC):
 
     The server and every device each make one from the same scenario; in a simulation they share one.
     Results depend on the arguments and the data alone, never on earlier calls.
+
+    `cycles_per_sample`, `min_batch`, `additive`, `inputs` and `maps` are measured on samples. Where the data
+    stays on the devices, that happens as a device reads its own.
     """
 
     layout: Layout
     cycles_per_sample: float
     """Used where the scenario gives no `devices.cycles_per_sample`."""
     min_batch: int = 1
-    """The least batch whose gradient is that of a normal batch.
-
-    Where the data stays on the devices, this and `cycles_per_sample` are measured as a device reads its own.
-    """
+    """The least batch whose gradient is that of a normal batch."""
+    inputs: str = ""
+    """The shapes and types of the model's inputs, as JSON, with which it can be exported without data."""
+    maps: Mapping[str, tuple[int, int]] = {}
+    """The height and width of the feature maps that a linear layer takes flattened, by its weight's name."""
     metric: Metric = Metric()
     mergeable: bool = True
     """Whether the tallies of small batches merge into the metric of all their samples."""
+    additive: bool = True
+    """Whether the metric is a mean over samples, so that the score of a small batch is unbiased."""
     curvature: Curvature | None = None
     server_has_data: bool = True
     """False if all data stays on the devices, which then also validate and test."""
@@ -107,6 +115,10 @@ class Trainer(ABC):
     def samples(self, device: int) -> int:
         """Return the size of a device's training data, which may grow."""
 
+    def held_out(self, device: int) -> tuple[int, int]:
+        """Return the sizes of a device's own validation and test data."""
+        return 0, 0
+
     def training(
         self, values: Vector, device: int, round_number: int, model_steps: int, sample_losses: bool = False
     ) -> AbstractContextManager[Session]:
@@ -114,7 +126,7 @@ class Trainer(ABC):
         raise NotImplementedError
 
     def tally(self, values: Vector, device: int, round_number: int, part: HeldOut, most: int | None) -> Tally:
-        """Score at most `most` of a device's held-out samples, or all of them."""
+        """Score at most `most` of a device's held-out samples, or all. The round decides which."""
         raise NotImplementedError
 
     @abstractmethod
@@ -151,8 +163,8 @@ class Trainer(ABC):
         """Return the model before training, which depends on the seed alone."""
 
     @abstractmethod
-    def validate(self, values: Vector, round_number: int) -> Score | None:
-        """Score `evaluation.validation_samples` of the server's validation data, if the task has any."""
+    def validate(self, values: Vector, round_number: int, most: int | None = None) -> Score | None:
+        """Score `most` of the server's validation samples, or else `evaluation.validation_samples`."""
 
     @abstractmethod
     def test(self, values: Vector, round_number: int, target: float | None) -> Score | None:

@@ -17,6 +17,7 @@ from joulefl.core.records import Score, Vector
 from joulefl.core.scenario import Scenario
 from joulefl.tasks.base import HeldOut, UnreadableDataError
 from joulefl.tasks.batches import Part
+from joulefl.tasks.digests import data_identity
 from joulefl.tasks.factory import seeded
 from joulefl.tasks.hold_out import Holdings, hold_out
 from joulefl.tasks.task import Task
@@ -63,7 +64,30 @@ class DeviceTrainer(TorchTrainer):
             return held.test.draw(rng.generator(0, "test", device), most)
         return held.validation.draw(rng.generator(self._seed, "fresh", device, round_number), most)
 
-    def validate(self, values: Vector, round_number: int) -> None:
+    def held_out(self, device: int) -> tuple[int, int]:
+        held = self._held_by(device)
+        return len(held.validation), len(held.test)
+
+    def _data_identity(self) -> dict[str, str]:
+        """A set that is divided already is known by its first device's part, where that can be read."""
+        if self._task.federated_data:
+            with suppress(InputError), self._task.blame("the dataset"):
+                held = self._read(0)
+                return {"data": data_identity(held.train.data, held.test.data)}
+        return {}
+
+    def any_samples(self) -> Part:
+        """Return the training data of the first device here that has some, without trying the task on it."""
+        error = InputError("no device has samples")
+        for device in range(len(self._names)):
+            try:
+                if len(samples := self._read(device).train):
+                    return samples
+            except InputError as failure:
+                error = failure
+        raise error
+
+    def validate(self, values: Vector, round_number: int, most: int | None = None) -> None:
         return None
 
     def test(self, values: Vector, round_number: int, target: float | None) -> Score:

@@ -87,7 +87,7 @@ class LmsTrainer(Trainer):
     def initial_values(self) -> Vector:
         return np.zeros(self.layout.weights, np.float32)
 
-    def validate(self, values: Vector, round_number: int) -> None:
+    def validate(self, values: Vector, round_number: int, most: int | None = None) -> None:
         return None
 
     def test(self, values: Vector, round_number: int, target: float | None) -> Score:

@@ -80,16 +80,16 @@ class SplitTrainer(TorchTrainer):
         with self._task.blame("the dataset"):
             return {"data": data_identity(self._task.train, self._task.test)}
 
-    def validate(self, values: Vector, round_number: int) -> Score:
+    def validate(self, values: Vector, round_number: int, most: int | None = None) -> Score:
         generator = rng.generator(self._seed, "validation", round_number)
         pool = self._phase(round_number).validation
-        return self._score(values, pool.draw(generator, self._scenario.evaluation.validation_samples))
+        return self._score(values, pool.draw(generator, most or self._scenario.evaluation.validation_samples))
 
     def test(self, values: Vector, round_number: int, target: float | None) -> Score | None:
         samples, misses = self._phase(round_number).test, self._scenario.evaluation.misses
         # A GPU, or a small model, scores everything sooner than it scores a few samples one by one.
         is_slow = self._scorer.flat.is_cpu and self.cycles_per_sample >= _SLOW_CYCLES
-        is_mean = self._found.merges and not self._states
+        is_mean = self.additive and not self._states
         if target is None or misses == "measure" or not (is_slow and is_mean):
             return self._score(values, samples)
 

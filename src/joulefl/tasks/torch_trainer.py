@@ -18,6 +18,7 @@ from joulefl.tasks.batches import Part
 from joulefl.tasks.digests import model_identity
 from joulefl.tasks.factory import code_identity, seeded
 from joulefl.tasks.flat_module import FlatModule
+from joulefl.tasks.input_forms import describe_inputs, example_inputs
 from joulefl.tasks.metrics import Scored, States, describe, is_torchmetric
 from joulefl.tasks.session import TorchSession
 from joulefl.tasks.structure import detached
@@ -26,6 +27,8 @@ from joulefl.tasks.trial import NORMAL_BATCH, Findings, Trial
 
 #: A processor scores batches of about this much work, within these sizes. A GPU takes the largest.
 _CHUNK_CYCLES, _LEAST_CHUNK, _MOST_CHUNK = 1e8, 32, 512
+#: The statistics of an earlier run's model count as this many batches.
+_EARLIER_BATCHES = 100
 
 
 def build_model(task: Task, seed: int, device: str = "cpu") -> FlatModule:
@@ -59,6 +62,7 @@ class TorchTrainer(Trainer):
         self.curvature = _checked_curvature(task, scenario.devices.count, self.layout.weights)
         # Until there is a sample to try, take each weight to be used once.
         self.cycles_per_sample = task.cycles_per_sample or float(self.layout.weights)
+        self.additive = self._states is None and not self._over_devices
         self.min_batch = task.min_batch or (NORMAL_BATCH if self._model.norms.mix_samples else 1)
         if scenario.evaluation.device:
             _require_device(scenario.evaluation.device)
@@ -83,9 +87,13 @@ class TorchTrainer(Trainer):
 
     def _try(self, samples: Part) -> None:
         with seeded(rng.key(self._seed, "trial"), self._model.flat.device):
-            spread = samples.draw(np.random.default_rng(0), 4 * _LEAST_CHUNK)
+            spread = samples.draw(np.random.default_rng(0), _LEAST_CHUNK)
             self._found = Trial(self._task, self._model, self._initial, spread).findings(self._states)
+            with self._task.blame("the dataset"):
+                self.inputs = describe_inputs(example_inputs(spread, self._task.collate))
         self.cycles_per_sample, self.min_batch = self._found.cycles_per_sample, self._found.min_batch
+        self.additive = bool(self._found.is_mean)
+        self.maps = {name: size for name, size in self._found.maps.items() if name in self.layout.shapes}
 
     def _chance(self, model: FlatModule, purpose: str, *indices: int) -> AbstractContextManager[None]:
         """Seed dropout and augmentation."""
@@ -112,7 +120,8 @@ class TorchTrainer(Trainer):
     ) -> Iterator[Session]:
         samples, model = self._training(device, round_number), self._model
         generator = rng.generator(self._seed, "batch", device, round_number)
-        seen = model_steps * (self._scenario.task.local_steps or 1)
+        settings = self._scenario.task
+        seen = model_steps * (settings.local_steps or 1) + (_EARLIER_BATCHES if settings.start_from else 0)
         model.load(values, training=True)
         with torch.enable_grad(), self._chance(model, "dropout", device, round_number), ExitStack() as stack:
             yield TorchSession(
@@ -173,7 +182,7 @@ class TorchTrainer(Trainer):
         with self._scoring(values):
             if self._states:
                 return Score(float(self._states.value(map(self._outputs, chunks))), len(samples))
-            if self._found.merges:
+            if self._found.is_mean:
                 means = (mean_tally(float(metric(*self._outputs(chunk))), len(chunk)) for chunk in chunks)
                 return self.score(self.merge(means))
             if len(chunks) > 1:

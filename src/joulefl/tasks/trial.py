@@ -19,6 +19,7 @@ from joulefl.tasks.additivity import agrees, is_mean, made_up_splits
 from joulefl.tasks.batches import Part
 from joulefl.tasks.factory import seeded
 from joulefl.tasks.flat_module import FlatModule
+from joulefl.tasks.kinds import flattened_maps
 from joulefl.tasks.metrics import Scored, States
 from joulefl.tasks.structure import Axes, detached, moved
 from joulefl.tasks.task import Task
@@ -41,10 +42,13 @@ class Findings:
     min_batch: int
     loss: Loss
     """The task's loss, made to work on the model's torch device."""
+    is_mean: bool | None
+    """Whether the metric is a mean over samples; None if there is no telling."""
     merges: bool | None
-    """Whether the metric of a batch follows from the tallies of its parts; None if there is no telling."""
+    """Whether the metric of a batch follows from the tallies of its parts."""
     training_axes: Axes
     scoring_axes: Axes
+    maps: dict[str, tuple[int, int]]
 
 
 class Trial:
@@ -65,8 +69,10 @@ class Trial:
             with torch.no_grad():
                 training_axes, scoring_axes = self._axes(training=True), self._axes(training=False)
                 min_batch = self._task.min_batch or (1 if self._is_separable(training_axes) else NORMAL_BATCH)
-                merges = self._try_metric(states, scoring_axes)
-        return Findings(cycles, min_batch, self._loss, merges, training_axes, scoring_axes)
+                mean, merges = self._try_metric(states, scoring_axes)
+                with flattened_maps(self._model.module) as maps:
+                    self._run(_ROWS[:2], training=False)
+        return Findings(cycles, min_batch, self._loss, mean, merges, training_axes, scoring_axes, maps)
 
     def _run(self, rows: Ints, training: bool) -> Scored:
         model = self._model
@@ -139,26 +145,24 @@ class Trial:
     def _adds_up(self, function: Callable[[Ints], Any]) -> bool:
         return agrees(float(function(_ROWS)), [float(function(rows)) for rows in _PARTS], [*map(len, _PARTS)])
 
-    def _try_metric(self, states: States | None, axes: Axes) -> bool | None:
-        """A metric may fail on a handful of samples, as AUC does on one class, so that alone refuses none."""
-        task = self._task
-        function = (lambda *batch: states.value([batch])) if states else task.metric
+    def _try_metric(self, states: States | None, axes: Axes) -> tuple[bool | None, bool | None]:
+        """Return `is_mean` and `merges`. A metric may fail on a few samples, as AUC does on one class."""
+        function = (lambda *batch: states.value([batch])) if states else self._task.metric
         batch = detached(self._run(_ROWS, training=False))
         try:
             value = function(*batch)
         except Exception:
-            return False
+            value = math.nan
         try:
             float(value)
         except (TypeError, ValueError, RuntimeError):
-            task.refuse("metric should return one number for the whole batch", "metric")
-        if states:
-            return not states.holds_samples and _states_merge(states, axes, batch)
-        if (verdict := _made_up_verdict(function, axes, batch)) is not None:
-            return verdict
-        with suppress(Exception):
-            return self._adds_up(lambda rows: function(*detached(self._run(rows, training=False)))) and None
-        return False
+            self._task.refuse("metric should return one number for the whole batch", "metric")
+        if (mean := _made_up_verdict(function, axes, batch)) is None:
+            mean = False
+            with suppress(Exception):
+                if self._adds_up(lambda rows: function(*detached(self._run(rows, training=False)))):
+                    mean = None
+        return mean, not states.holds_samples and _states_merge(states, axes, batch) if states else mean
 
 
 def _made_up_verdict(function: Callable[..., Any], axes: Axes, batch: Scored) -> bool | None:
