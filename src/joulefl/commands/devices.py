@@ -1,11 +1,13 @@
-"""The commands doctor and calibrate, and the hardware options that they share with client."""
+"""The commands that run on a device: client, doctor and calibrate."""
 
+import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from joulefl.commands.options import ScenarioArgument, SetOption
+from joulefl.commands.options import CredentialsOption, ScenarioArgument, SetOption, stop_on_sigterm
 from joulefl.core.errors import InputError
 from joulefl.core.files import write_atomically
 
@@ -30,6 +32,55 @@ SystemRootOption = Annotated[
     Path,
     typer.Option(metavar="DIR", exists=True, file_okay=False, help="Where to find sys/ and proc/."),
 ]
+
+
+@app.command()
+def client(
+    credentials: CredentialsOption,
+    server: Annotated[str, typer.Option(metavar="HOST:PORT", help="The server.")] = "127.0.0.1:8080",
+    enrol: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="The enrolment token's folder. --credentials is then filled on joining."
+        ),
+    ] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:NAME", help="This device's copy of the server's task.factory."),
+    ] = None,
+    data_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="This device's data.")] = None,
+    plugin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE.py:NAME", help="This device's copy of the server's codec."),
+    ] = None,
+    wait: Annotated[
+        float | None,
+        typer.Option(
+            min=0, metavar="SECONDS", help="Give up after this long without the server. Default: never."
+        ),
+    ] = None,
+    clock: ClockOption = None,
+    meter: MeterOption = None,
+    system_root: SystemRootOption = Path("/"),
+) -> None:
+    """Be one device: work for a server until its run ends, and redial whenever the connection is lost."""
+    from joulefl.core.connection import split_address
+    from joulefl.core.plugins import load_object
+
+    stop_on_sigterm()
+    split_address(server)
+    if data_dir and not data_dir.is_dir():
+        raise InputError(f"--data-dir {data_dir}: no such folder")
+    from joulefl.client.app import Local, make_client_app
+    from joulefl.client.hardware.instruments import open_instruments
+    from joulefl.client.stream import Device
+
+    device = Device(server, credentials, enrol)
+    for path in filter(None, [task, *(plugin or ())]):
+        load_object(path)  # A mistake shows now, not when the server comes up.
+    with suppress(KeyboardInterrupt), open_instruments(clock, meter, system_root) as instruments:
+        local = Local(task, str(data_dir.absolute()) if data_dir else None, tuple(plugin or ()), instruments)
+        device.run(make_client_app(local), math.inf if wait is None else wait)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +18,9 @@ OutOption = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one in runs/.")
 ]
 ResumeOption = Annotated[bool, typer.Option("--resume", help="Continue from the run folder's checkpoint.")]
+CredentialsOption = Annotated[
+    Path, typer.Option(metavar="DIR", help="This service's or device's own folder from `joulefl provision`.")
+]
 
 
 def scenario_from(source: str, assignments: list[str] | None = None, seed: int | None = None) -> "Scenario":
@@ -24,3 +28,8 @@ def scenario_from(source: str, assignments: list[str] | None = None, seed: int |
     from joulefl.core.loader import load_scenario, parse_overrides
 
     return load_scenario(source, parse_overrides(assignments or ()), seed)
+
+
+def stop_on_sigterm() -> None:
+    """Let `docker stop` and systemd act like Ctrl-C."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)

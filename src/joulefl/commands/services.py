@@ -1,8 +1,6 @@
-"""The commands provision, emulator, server, client and health."""
+"""The commands provision, emulator, server and health."""
 
 import logging
-import math
-import signal
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -10,14 +8,15 @@ from typing import Annotated
 
 import typer
 
-from joulefl.commands.devices import ClockOption, MeterOption, SystemRootOption
 from joulefl.commands.options import (
+    CredentialsOption,
     OutOption,
     ResumeOption,
     ScenarioArgument,
     SeedOption,
     SetOption,
     scenario_from,
+    stop_on_sigterm,
 )
 from joulefl.core.errors import InputError, JouleflError
 
@@ -27,9 +26,6 @@ log = logging.getLogger(__name__)
 ListenOption = Annotated[
     str,
     typer.Option(metavar="HOST:PORT", help="Where to listen. 0.0.0.0 as the host opens it to the network."),
-]
-CredentialsOption = Annotated[
-    Path, typer.Option(metavar="DIR", help="This service's or device's own folder from `joulefl provision`.")
 ]
 
 
@@ -84,7 +80,7 @@ def emulator(
     split_address(listen)
     from joulefl.channel_emulator.rpc.service import start_emulator
 
-    _stop_on_sigterm()
+    stop_on_sigterm()
     service = start_emulator(loaded, listen, own)
     with suppress(KeyboardInterrupt):
         log.info("Listening on %s", listen)
@@ -142,7 +138,7 @@ def server(
         loaded = resumed(loaded, out)
     out = out or new_folder(Path("runs"), Path(scenario).stem)
     callbacks: list[Callback] = [TargetReload(scenario, parse_overrides(assignments or ()))]
-    _stop_on_sigterm()
+    stop_on_sigterm()
     with ExitStack() as stack:
         if metrics:
             from joulefl.server.callbacks.metrics import Metrics
@@ -172,55 +168,6 @@ def server(
 
 
 @app.command()
-def client(
-    credentials: CredentialsOption,
-    server: Annotated[str, typer.Option(metavar="HOST:PORT", help="The server.")] = "127.0.0.1:8080",
-    enrol: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="The enrolment token's folder. --credentials is then filled on joining."
-        ),
-    ] = None,
-    task: Annotated[
-        str | None,
-        typer.Option(metavar="FILE.py:NAME", help="This device's copy of the server's task.factory."),
-    ] = None,
-    data_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="This device's data.")] = None,
-    plugin: Annotated[
-        list[str] | None,
-        typer.Option(metavar="FILE.py:NAME", help="This device's copy of the server's codec."),
-    ] = None,
-    wait: Annotated[
-        float | None,
-        typer.Option(
-            min=0, metavar="SECONDS", help="Give up after this long without the server. Default: never."
-        ),
-    ] = None,
-    clock: ClockOption = None,
-    meter: MeterOption = None,
-    system_root: SystemRootOption = Path("/"),
-) -> None:
-    """Be one device: work for a server until its run ends, and redial whenever the connection is lost."""
-    from joulefl.core.connection import split_address
-    from joulefl.core.plugins import load_object
-
-    _stop_on_sigterm()
-    split_address(server)
-    if data_dir and not data_dir.is_dir():
-        raise InputError(f"--data-dir {data_dir}: no such folder")
-    from joulefl.client.app import Local, make_client_app
-    from joulefl.client.hardware.instruments import open_instruments
-    from joulefl.client.stream import Device
-
-    device = Device(server, credentials, enrol)
-    for path in filter(None, [task, *(plugin or ())]):
-        load_object(path)  # A mistake shows now, not when the server comes up.
-    with suppress(KeyboardInterrupt), open_instruments(clock, meter, system_root) as instruments:
-        local = Local(task, str(data_dir.absolute()) if data_dir else None, tuple(plugin or ()), instruments)
-        device.run(make_client_app(local), math.inf if wait is None else wait)
-
-
-@app.command()
 def health(
     address: Annotated[str, typer.Argument(metavar="HOST:PORT", help="A server or an emulator.")],
     credentials: CredentialsOption,
@@ -235,8 +182,3 @@ def health(
     except InputError as error:  # Docker reserves a health check's status 2.
         raise JouleflError(str(error)) from None
     print("serving")
-
-
-def _stop_on_sigterm() -> None:
-    """Let `docker stop` and systemd act like Ctrl-C."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
