@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from queue import SimpleQueue
@@ -12,15 +13,18 @@ from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
 from joulefl.client import flower_compat
-from joulefl.client.admission import StaleCredentialsError, enrol, explain
-from joulefl.core.connection import UnreachableError, dial, probe
+from joulefl.client.admission import LoadingError, StaleCredentialsError, enrol, explain, public_reason
+from joulefl.core.connection import UnreachableError, WrongServiceError, dial, probe
 from joulefl.core.credentials import CERTIFICATE_FILE, SERVER, TOKEN, Credentials, load_credentials
 from joulefl.core.errors import JouleflError
-from joulefl.core.plugins import PluginError
 
 log = logging.getLogger(__name__)
 
 REDIAL_S = 0.5
+#: The pause before the next try grows to this share of the time that a fault has lasted, up to a limit.
+_REDIAL_SHARE, _MAX_REDIAL_S = 0.01, 5.0
+#: Loading costs more than dialling, and the server's round waits for it.
+_RELOAD_SHARE, _MAX_RELOAD_S = 0.5, 60.0
 
 
 class Device:
@@ -33,7 +37,7 @@ class Device:
     def __init__(self, address: str, folder: Path, token: Path | None = None) -> None:
         self._address, self._folder, self._token = address, folder, token
         self._credentials: Credentials | None = None
-        self._joined = False
+        self._joined = self._has_joined = False
         if token is None:
             self._credentials = load_credentials(folder, "device")
             return
@@ -45,27 +49,39 @@ class Device:
             self._credentials = kept if kept.authority == authority else None
 
     def run(self, app: ClientApp, wait_s: float = math.inf) -> None:
-        """Work for the server until its run ends. Give up once it has been out of reach for `wait_s`."""
-        lost_s, said = time.monotonic(), set[str]()
+        """Work for the server until its run ends. Give up once that has been impossible for `wait_s`."""
+        lost_s, said = time.monotonic(), deque[str](maxlen=8)
         while True:
-            self._joined = False
+            self._joined, pause_s = False, 0.0
             try:
                 return self._join(app)
             except StaleCredentialsError:
                 if self._token is None:
                     raise
                 self._credentials = None
-            except UnreachableError as error:
-                if self._joined:
-                    lost_s, said = time.monotonic(), set()
-                if time.monotonic() - lost_s >= wait_s:
-                    raise JouleflError(f"{error}. Gave up after {wait_s:g} s") from None
-                if str(error) not in said:  # A server that has come up may turn us away for another reason.
-                    log.warning("Will keep trying: %s", error)
-                    said.add(str(error))
+            except (UnreachableError, WrongServiceError, LoadingError) as error:
+                if isinstance(error, WrongServiceError) and not self._has_joined:
+                    raise  # A mistake in setting up. Once it has worked, it is the network that is wrong.
+                reason, share, most_s = str(error), _REDIAL_SHARE, _MAX_REDIAL_S
+                if isinstance(error, LoadingError):
+                    reason, share, most_s = (
+                        f"cannot load the task: {error.__cause__}",
+                        _RELOAD_SHARE,
+                        _MAX_RELOAD_S,
+                    )
+                elif self._joined:
+                    lost_s = time.monotonic()
+                    said.clear()
+                away_s = time.monotonic() - lost_s
+                if away_s >= wait_s:
+                    raise JouleflError(f"{reason}. Gave up after {wait_s:g} s") from None
+                if reason not in said:  # A server that has come up may turn us away for another reason.
+                    log.warning("Will keep trying: %s", reason)
+                    said.append(reason)
+                pause_s = min(share * away_s, most_s, wait_s - away_s)
             finally:
                 self._mark_connected(False)
-            time.sleep(REDIAL_S)
+            time.sleep(max(pause_s, REDIAL_S))
 
     def _join(self, app: ClientApp) -> None:
         """Serve one connection. It returns only if the run is over."""
@@ -79,7 +95,7 @@ class Device:
             stream = flower_compat.open_stream(channel, iter(outbox.get, b""))
             try:
                 if "joulefl-name" in dict(stream.initial_metadata() or ()):
-                    self._joined = True
+                    self._joined = self._has_joined = True
                     self._mark_connected(True)
                     log.info("Joined %s as %s", self._address, self._credentials.name)
                 _work(app, stream, outbox)
@@ -114,16 +130,11 @@ def answer(app: ClientApp, instruction: Message, context: Context) -> Message:
     """Return the app's reply, or why it failed. The server decides whether the device may stay."""
     try:
         return app(instruction, context)
+    except LoadingError:
+        raise  # Hang up: the server would take a reply with this error as final.
     except Exception as error:
-        reason = _public_reason(error)
+        reason = public_reason(error)
         # A device that cannot join gets the reason back as its refusal, and prints it then.
         if reason != str(error) or instruction.metadata.message_type != MessageType.QUERY:
             log.error("Could not answer the server: %s", error, exc_info=not isinstance(error, JouleflError))
         return Message(Error(0, reason[:400]), reply_to=instruction)
-
-
-def _public_reason(error: Exception) -> str:
-    """Return what the server may hear of an error. A text that is not ours can quote the device's data."""
-    if isinstance(error, PluginError):
-        return error.public
-    return str(error) if isinstance(error, JouleflError) else type(error).__name__

@@ -46,15 +46,26 @@ class Policy:
             os.close(os.open(self.folder / name, os.O_WRONLY))
 
     def settings(self) -> list[str]:
-        """Return the files and values, in turn, that put the policy back as it is now."""
-        names = ["scaling_governor"]
+        """Return the files and values, in turn, that put the policy back as it is now.
+
+        The kernel forgets a governor's tunables when the last policy leaves it. They are in a folder of its
+        name, the policy's own or one that all share, which comes back as root's.
+        """
+        files, governor = [self.folder / "scaling_governor"], self.read("scaling_governor")
         if self.read(self.knob).isdigit():  # scaling_setspeed is "<unsupported>" under other governors.
-            names.append(self.knob)
-        return [text for name in names for text in (str(self.folder / name), self.read(name))]
+            files.append(self.folder / self.knob)
+        for folder in (self.folder / governor, self.folder.parent / governor):
+            files += [file for file in sorted(folder.glob("*")) if _is_tunable(file)]
+        return [text for file in files for text in (str(file), file.read_text().strip())]
 
     def step_khz(self, wanted_hz: float) -> int:
         """Return the slowest step that is at least `wanted_hz`, or else the fastest."""
         return next((step for step in self.steps_khz if step >= round(wanted_hz / 1e3)), self.steps_khz[-1])
+
+
+def _is_tunable(file: Path) -> bool:
+    """A governor's folder also holds files that can only be read, or only be written."""
+    return file.stat().st_mode & 0o600 == 0o600
 
 
 def find_policies(root: Path) -> list[Policy]:
@@ -130,6 +141,7 @@ class Clock:
         guardian = subprocess.Popen(
             ["/bin/sh", "-c", _GUARDIAN, "joulefl-clock", *settings],
             stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,  # Only root may write the tunables. For others, the unit does it.
             pass_fds=[lock.fileno()],
             start_new_session=True,
         )

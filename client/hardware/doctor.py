@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Literal
 
 from joulefl.client.hardware import board
+from joulefl.client.hardware.battery import find_batteries, open_battery
 from joulefl.client.hardware.clock import Clock
 from joulefl.client.hardware.instruments import wants_clock
-from joulefl.client.hardware.meters import FIXES, open_meter
+from joulefl.client.hardware.meters import FIXES, SHUNT_FIX, implausible, open_meter, power_now_w
 from joulefl.client.hardware.polling import output_of
 from joulefl.core.errors import InputError, JouleflError
 
@@ -41,7 +42,12 @@ class Finding:
 
 
 def examine(
-    server: str | None, credentials: Path | None, clock: bool | None, meter: str | None, root: Path
+    server: str | None,
+    credentials: Path | None,
+    clock: bool | None,
+    meter: str | None,
+    battery: str | None,
+    root: Path,
 ) -> Iterator[Finding]:
     """Yield a finding for each check. The arguments are the client's options of the same names."""
     yield check_system(platform.machine(), sys.maxsize > 2**32)
@@ -52,6 +58,8 @@ def examine(
     if board.is_raspberry_pi(root):
         yield check_throttling()
     yield check_meter(meter, root)
+    yield from check_battery(battery, root)
+    yield from map(check_wifi, board.wifi_interfaces(root))
     yield check_time()
     if grpc.status == "ok":
         yield from check_connection(server, credentials)
@@ -152,9 +160,36 @@ def check_meter(name: str | None, root: Path) -> Finding:
         meter = open_meter(name, root)
     except InputError as error:
         return Finding("FAIL", "meter", str(error), "Mend that, or leave --meter out")
-    time.sleep(0.1)
-    total = meter.read()
-    return Finding("ok", "meter", f"{name} reads {total.energy_j / total.time_s:.2f} W")
+    power_w = power_now_w(meter)
+    if doubt := implausible(power_w, root):
+        return Finding("FAIL", "meter", doubt, SHUNT_FIX)
+    return Finding("ok", "meter", f"{name} reads {power_w:.2f} W")
+
+
+def check_battery(name: str | None, root: Path) -> Iterator[Finding]:
+    """Say nothing of a device that has no battery and was told of none."""
+    try:
+        battery = open_battery(name, root)
+        reading = battery() if battery else {}
+    except (OSError, ValueError) as error:
+        yield Finding("FAIL" if name else "warn", "battery", str(error), "Mend that, or give --battery none")
+        return
+    forms = {"charge_share": "{:.0%}", "charge_j": "{:,.0f} J"}
+    if amounts := [form.format(reading[key]) for key, form in forms.items() if key in reading]:
+        yield Finding("ok", "battery", f"{', '.join(amounts)} left")
+    elif found := find_batteries(root):
+        yield Finding("skip", "battery", f"not read. This device offers --battery {' or '.join(found)}")
+
+
+def check_wifi(interface: str) -> Finding:
+    try:
+        if not board.saves_power(interface):
+            return Finding("ok", "wifi", f"power saving is off on {interface}")
+    except OSError as error:
+        return Finding("skip", "wifi", f"it takes iw to see whether {interface} saves power: {error}")
+    detail = f"power saving is on, so a message to {interface} may wait for a beacon, 100 ms or more"
+    fix = "For short rounds: sudo nmcli connection modify NAME wifi.powersave disable, then reconnect"
+    return Finding("warn", "wifi", detail, fix)
 
 
 def check_time() -> Finding:

@@ -3,13 +3,14 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from joulefl.client.hardware import board
+from joulefl.client.hardware.battery import PERIOD_S, Battery, open_battery
 from joulefl.client.hardware.clock import Clock
-from joulefl.client.hardware.meters import Meter, Metered, open_meter
+from joulefl.client.hardware.meters import SHUNT_FIX, Meter, Metered, implausible, open_meter, power_now_w
 from joulefl.client.hardware.polling import Poller
 
 log = logging.getLogger(__name__)
@@ -19,26 +20,41 @@ STATUS_PERIOD_S = 1.0
 
 
 class Instruments:
-    """The clock and the meter of one device. With neither, it measures and reports nothing."""
+    """The clock, the meter and the battery of one device. With none, it measures and reports nothing."""
 
     def __init__(
-        self, clock: Clock | None = None, meter: Meter | None = None, root: Path = Path("/")
+        self,
+        clock: Clock | None = None,
+        meter: Meter | None = None,
+        root: Path = Path("/"),
+        battery: Battery | None = None,
     ) -> None:
         self.clock = clock
         self.meter = meter
         self.root = root
+        self.battery = battery
         self._reported: Metered | None = None
-        self.status: dict[str, float] = {}
+        self._health: dict[str, float] = {}
+        self._charge: dict[str, float] = {}
         self.has_throttled = 0
         """The causes of throttling that were seen, as a mask."""
         self._clock_is_fixed = False
         self._signal: tuple[float, float | None] = (-STATUS_PERIOD_S, None)
         self._mention_fixed_clock()
 
+    @property
+    def status(self) -> dict[str, float]:
+        """The latest readings from the background, which cost nothing to fetch. One that failed is absent.
+
+        Of a battery: `charge_j`, `capacity_j` and `charge_share`. Of a Raspberry Pi: `temperature_c`,
+        `throttled` (a mask of `board.THROTTLING`) and, while it is throttled, its real `freq_hz`.
+        """
+        return self._health | self._charge
+
     def describe(self) -> dict[str, Any]:
         """Return what the server is told on joining, which also starts the meter's count anew."""
         self._reported = None
-        return {"freq_steps_hz": self.clock.steps_hz} if self.clock else {}
+        return {**self.status, **({"freq_steps_hz": self.clock.steps_hz} if self.clock else {})}
 
     def set_clock(self, freq_hz: float) -> None:
         """Run at the board's next step at or above `freq_hz` from now on, if we may."""
@@ -82,10 +98,17 @@ class Instruments:
             if mask:
                 status["freq_hz"] = board.real_clock_hz()
         finally:
-            self.status = status
+            self._health = status
         if mask & ~self.has_throttled:
             self.has_throttled |= mask
             log.warning("The board is slowed down: %s.", board.throttling_causes(mask))
+
+    def poll_battery(self) -> None:
+        charge: dict[str, float] = {}
+        try:
+            charge = self.battery() if self.battery else {}
+        finally:
+            self._charge = charge
 
     def _mention_fixed_clock(self) -> None:
         if self.clock and self.clock.problem and not self._clock_is_fixed:
@@ -101,15 +124,23 @@ def wants_clock(option: bool | None, root: Path) -> bool:
 
 @contextmanager
 def open_instruments(
-    clock: bool | None = None, meter: str | None = None, root: Path = Path("/")
+    clock: bool | None = None, meter: str | None = None, root: Path = Path("/"), battery: str | None = None
 ) -> Iterator[Instruments]:
     """Open what the options ask for, and keep the slow instruments read in the background."""
     with ExitStack() as stack:
         found = None if meter is None else open_meter(meter, root)
         if found:
             stack.enter_context(closing(Poller("the meter", found.poll, found.period_s)))
+            if board.is_raspberry_pi(root) and (doubt := implausible(power_now_w(found), root)):
+                log.warning("Do not trust the measured joules: %s. %s.", doubt, SHUNT_FIX)
         held = stack.enter_context(closing(Clock(root))) if wants_clock(clock, root) else None
-        instruments = Instruments(held, found, root)
+        instruments = Instruments(held, found, root, open_battery(battery, root))
+        if instruments.battery:
+            with suppress(
+                OSError, ValueError
+            ):  # The poller reports it. Joining should not beat its first turn.
+                instruments.poll_battery()
+            stack.enter_context(closing(Poller("the battery", instruments.poll_battery, PERIOD_S)))
         if board.is_raspberry_pi(root):
             stack.enter_context(closing(Poller("the throttling", instruments.poll_status, STATUS_PERIOD_S)))
         yield instruments

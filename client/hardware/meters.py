@@ -1,8 +1,6 @@
 """Power meters. Each becomes a counter of joules, whether it reads watts or counts energy itself."""
 
-import math
 import re
-import shlex
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -10,22 +8,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from joulefl.client.hardware.polling import output_of
-from joulefl.core.errors import InputError
+from joulefl.client.hardware import board
+from joulefl.client.hardware.polling import COMMAND, command_in, output_of, printed_quantity
+from joulefl.core.errors import InputError, JouleflError
 
 INA_CHIPS = ("ina219", "ina226", "ina260")
 #: The meters that need no argument, with what to do when one is missing.
 FIXES = {
     "pmic": "It needs a Raspberry Pi 5, vcgencmd, and a user in the group video",
-    **{
-        chip: f"Enable I2C, then: echo {chip} 0x40 | sudo tee /sys/bus/i2c/devices/i2c-1/new_device"
-        for chip in INA_CHIPS
-    },
+    **dict.fromkeys(INA_CHIPS, "Install the overlay deploy/pi/joulefl-ina.dts as its first lines say"),
     "rapl": "It needs an Intel or AMD processor, and deploy/pi/joulefl.tmpfiles.conf unless you are root",
 }
-_COMMAND = "command:"
+SHUNT_FIX = (
+    "An INA chip's driver assumes a shunt of 10 mΩ, and most boards have 100 mΩ: state yours to the overlay "
+    "deploy/pi/joulefl-ina.dts. Any meter must measure this board alone"
+)
 _WATTS = {"": 1.0, "w": 1.0, "watt": 1.0, "watts": 1.0, "mw": 1e-3, "kw": 1e3}
-_QUANTITY = re.compile(r"(?<![\w.])(-?\d*[.,]?\d+(?:e[-+]?\d+)?)[ \t]*([a-z%]*)")
 _RAIL = re.compile(r"(\w+)_([AV]) (?:current|volt)\(\d+\)=(-?[\d.]+)[AV]")
 
 
@@ -38,6 +36,12 @@ class Metered:
 
     def __sub__(self, earlier: "Metered") -> "Metered":
         return Metered(self.energy_j - earlier.energy_j, self.time_s - earlier.time_s)
+
+    @property
+    def power_w(self) -> float:
+        if not self.time_s:
+            raise JouleflError("the meter stopped giving readings")
+        return self.energy_j / self.time_s
 
 
 class Meter(ABC):
@@ -139,15 +143,8 @@ def pmic_watts(text: str) -> float:
 
 def printed_watts(text: str) -> float:
     """Return the one number that a command printed, such as ``4.2``, ``Power: 4,2 W`` or ``4200 mW``."""
-    found = _QUANTITY.findall(text.lower())
-    if len(found) == 1 and found[0][1] in _WATTS:
-        number, unit = found[0]
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", number):
-            raise ValueError(f"the comma in {number} could mark decimals or thousands: print a point")
-        power_w = float(number.replace(",", ".")) * _WATTS[unit]
-        if 0 <= power_w < math.inf:
-            return power_w
-    raise ValueError(f"it must print one number of watts, 0 or more, and printed {text.strip()!r:.80}")
+    number, unit = printed_quantity(text, _WATTS, "one number of watts, 0 or more")
+    return number * _WATTS[unit]
 
 
 def _ina(chip: str, root: Path) -> Meter:
@@ -167,7 +164,7 @@ def _hwmon(file: Path) -> Meter:
 
 def _find(name: str, root: Path) -> Meter:
     kind = name.lower()
-    if kind.startswith(_COMMAND) and (command := shlex.split(name[len(_COMMAND) :])):
+    if command := command_in(name):
         return PowerMeter(lambda: printed_watts(output_of(command)), period_s=0.5)
     if re.search(r"/power\d+_input$", name):
         return _hwmon(Path(name))
@@ -177,7 +174,7 @@ def _find(name: str, root: Path) -> Meter:
         return Rapl(root)
     if kind in INA_CHIPS:
         return _ina(kind, root)
-    raise InputError(f"--meter {name}: choose {', '.join(FIXES)}, or '{_COMMAND}PROGRAM ARGUMENTS'")
+    raise InputError(f"--meter {name}: choose {', '.join(FIXES)}, or '{COMMAND}PROGRAM ARGUMENTS'")
 
 
 def open_meter(name: str, root: Path) -> Meter:
@@ -192,3 +189,18 @@ def open_meter(name: str, root: Path) -> Meter:
         fix = FIXES.get(name.lower())
         raise InputError(f"--meter {name}: {error}" + (f". {fix}" if fix else "")) from None
     return meter
+
+
+def power_now_w(meter: Meter) -> float:
+    """Return the mean power over the next tenth of a second."""
+    before = meter.read()
+    time.sleep(0.1)
+    return (meter.read() - before).power_w
+
+
+def implausible(power_w: float, root: Path) -> str:
+    """Return why a reading cannot be this Raspberry Pi's, or "" if it can be or this is another machine."""
+    least_w, most_w = board.power_range_w(root)
+    if least_w <= power_w <= most_w:
+        return ""
+    return f"the meter reads {power_w:.2f} W, but this board draws {least_w:g} to {most_w:g} W"

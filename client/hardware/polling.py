@@ -1,13 +1,35 @@
-"""Read slow instruments in the background, so that a round never waits for one."""
+"""Read instruments through commands, and in the background, so that a round never waits for one."""
 
 import logging
+import math
+import re
+import shlex
 import subprocess
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 log = logging.getLogger(__name__)
 
+COMMAND = "command:"
 COMMAND_TIMEOUT_S = 10.0
+_QUANTITY = re.compile(r"(?<![\w.])(-?\d*[.,]?\d+(?:e[-+]?\d+)?)[ \t]*([a-z%]*)")
+
+
+def command_in(option: str) -> list[str]:
+    """Return the words of an option's value ``command:PROGRAM ARGUMENTS``, or none for any other value."""
+    return shlex.split(option[len(COMMAND) :]) if option.lower().startswith(COMMAND) else []
+
+
+def printed_quantity(text: str, units: Container[str], wanted: str) -> tuple[float, str]:
+    """Return the one number that a command printed, and its unit in lower case. `wanted` words the error."""
+    found = _QUANTITY.findall(text.lower())
+    if len(found) == 1 and found[0][1] in units:
+        digits, unit = found[0]
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", digits):
+            raise ValueError(f"the comma in {digits} could mark decimals or thousands: print a point")
+        if 0 <= (number := float(digits.replace(",", "."))) < math.inf:
+            return number, unit
+    raise ValueError(f"it must print {wanted}, and printed {text.strip()!r:.80}")
 
 
 def output_of(command: Sequence[str]) -> str:

@@ -4,11 +4,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import closing
 
 import fake_board
 import pytest
+from services import wait_until
 
 from joulefl.client.hardware import board
 from joulefl.client.hardware.clock import Clock
@@ -67,6 +67,8 @@ def test_a_cap_and_a_speed_that_the_owner_set_are_kept(tmp_path):
 def test_the_governor_comes_back_when_the_whole_process_group_is_killed(tmp_path, death):
     policy = fake_board.cpufreq(tmp_path)
     script = (
+        # A signal that the test's own process ignores, as under nohup, is ignored by its children too.
+        "import signal; [signal.signal(each, signal.SIG_DFL) for each in (signal.SIGHUP, signal.SIGTERM)];"
         "import pathlib, sys; from joulefl.client.hardware.clock import Clock;"
         "clock = Clock(pathlib.Path(sys.argv[1])); clock.set(1e9); print(flush=True); input()"
     )
@@ -77,8 +79,18 @@ def test_the_governor_comes_back_when_the_whole_process_group_is_killed(tmp_path
         client.stdout.readline()
         assert read(policy, "scaling_governor") == "userspace"
         os.killpg(client.pid, getattr(signal, death))
+        client.wait(30)
         client.stdout.read()  # The guardian shares this pipe, so it ends when both have.
     assert read(policy, "scaling_governor") == "ondemand"
+
+
+@pytest.mark.parametrize("place", ["ondemand", "policy0/ondemand"])
+def test_the_governors_tunables_come_back_with_it(tmp_path, place):
+    tunables = fake_board.write(fake_board.cpufreq(tmp_path).parent / place, up_threshold=50, io_is_busy=1)
+    with closing(Clock(tmp_path)) as clock:
+        clock.set(1e9)
+        fake_board.write(tunables, up_threshold=80, io_is_busy=0)  # The kernel's defaults.
+    assert (read(tunables, "up_threshold"), read(tunables, "io_is_busy")) == ("50", "1")
 
 
 def test_a_second_client_on_the_board_leaves_the_clock_alone(tmp_path):
@@ -131,8 +143,7 @@ def test_a_pi_reports_the_clock_it_got_and_its_throttling(
     fake_board.raspberry_pi(tmp_path)
     fake_board.vcgencmd(monkeypatch, tmp_path, mask, clock_hz=600_117_184)
     with open_instruments(root=tmp_path) as instruments:
-        while not instruments.status:
-            time.sleep(0.01)
+        wait_until(lambda: instruments.status)
         instruments.poll_status()
         with instruments.working(1.2e9) as readings:
             pass

@@ -18,6 +18,8 @@ def pi(tmp_path, monkeypatch):
     """A healthy board. Its torch is a stand-in that imports at once."""
     fake_board.vcgencmd(monkeypatch, tmp_path)
     fake_board.command(monkeypatch, tmp_path, "timedatectl", "echo yes")
+    fake_board.wifi(monkeypatch, tmp_path, power_save="off")
+    fake_board.supply(tmp_path, capacity=87)
     torch = "import numpy\n__version__ = '2.11.0'\ndef ones(*shape): return numpy.ones(shape)"
     monkeypatch.setenv("PYTHONPATH", str(fake_board.write(tmp_path / "site", **{"torch.py": torch})))
     return fake_board.raspberry_pi(tmp_path)
@@ -43,6 +45,8 @@ def test_a_healthy_pi_passes_every_check_and_is_left_as_it_was(tmp_path, pi):
         "clock",
         "throttling",
         "meter",
+        "battery",
+        "wifi",
         "time",
         "credentials",
         "route",
@@ -50,7 +54,7 @@ def test_a_healthy_pi_passes_every_check_and_is_left_as_it_was(tmp_path, pi):
     ]
     assert [line.split()[:2] for line in result.stdout.splitlines()] == [["ok", name] for name in subjects]
     assert result.exit_code == 0
-    for detail in ("4 steps from 600 to 1500 MHz", "3.10 W", "as pi-1"):
+    for detail in ("4 steps from 600 to 1500 MHz", "3.10 W", "87% left", "as pi-1"):
         assert detail in result.stdout
     assert (pi / "scaling_governor").read_text() == "ondemand\n"
 
@@ -78,7 +82,9 @@ def test_a_sick_pi_gets_a_fix_for_each_fault_and_status_1(tmp_path, pi, monkeypa
     (pi / "scaling_setspeed").unlink()
     fake_board.vcgencmd(monkeypatch, tmp_path, throttled="0x10000")
     fake_board.command(monkeypatch, tmp_path, "timedatectl", "echo no")
-    result = CliRunner().invoke(app, ["doctor", "--meter", "pmic", "--system-root", str(tmp_path)])
+    fake_board.wifi(monkeypatch, tmp_path, power_save="on")
+    options = ["--meter", "pmic", "--battery", "ups", "--system-root", str(tmp_path)]
+    result = CliRunner().invoke(app, ["doctor", *options])
     lines = result.stdout.splitlines()
     for start, detail, fix in [
         ("FAIL  torch", "illegal instruction", "2.11.0"),
@@ -87,6 +93,8 @@ def test_a_sick_pi_gets_a_fix_for_each_fault_and_status_1(tmp_path, pi, monkeypa
         ("warn  clock", "fixed", "joulefl.tmpfiles.conf"),
         ("warn  throttling", "under-voltage (since boot)", "power supply"),
         ("FAIL  meter", "Raspberry Pi 5", "--meter"),
+        ("FAIL  battery", "BAT0", "--battery"),
+        ("warn  wifi", "power saving is on", "wifi.powersave"),
         ("warn  time", "not synchronized", "set-ntp"),
     ]:
         (at,) = [number for number, line in enumerate(lines) if line.startswith(start)]
@@ -115,3 +123,19 @@ def test_a_running_client_is_told_from_one_that_left_the_clock_pinned(tmp_path, 
 def test_meters_that_were_not_asked_for_are_offered(tmp_path, pi):
     fake_board.write(tmp_path / "sys/class/hwmon/hwmon1", name="ina260", power1_input=1)
     assert doctor.check_meter(None, tmp_path).detail.endswith("offers --meter ina260")
+
+
+@pytest.mark.parametrize(
+    ("model", "idle_w"), [("3 Model B Plus", 2.5), ("4 Model B", 1.6), ("5 Model B", 2.8)]
+)
+@pytest.mark.parametrize(("factor", "status"), [(1, "ok"), (4, "ok"), (10, "FAIL"), (0.1, "FAIL")])
+def test_a_meter_with_the_wrong_shunt_is_caught_at_the_lowest_published_idle_power(
+    tmp_path, model, idle_w, factor, status
+):
+    fake_board.raspberry_pi(tmp_path, f"Raspberry Pi {model} Rev 1.0")
+    fake_board.write(
+        tmp_path / "sys/class/hwmon/hwmon1", name="ina219", power1_input=round(1e6 * factor * idle_w)
+    )
+    finding = doctor.check_meter("ina219", tmp_path)
+    assert finding.status == status
+    assert ("shunt" in finding.fix) == (status == "FAIL")

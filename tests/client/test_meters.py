@@ -106,7 +106,7 @@ def test_a_command_gets_its_arguments_as_text(tmp_path, monkeypatch):
     ("name", "said"),
     [
         ("pmic", "Command not registered.*Raspberry Pi 5"),
-        ("ina226", "no ina226.*Enable I2C"),
+        ("ina226", "no ina226.*overlay"),
         ("rapl", "no package zone"),
         ("command:no-such-plug", "no-such-plug"),
         ("command:false", "status 1"),

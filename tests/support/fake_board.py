@@ -65,3 +65,16 @@ measure_clock) echo 'frequency(48)={clock_hz}';;
 *) echo 'error=1 error_msg="Command not registered"'; exit 255;;
 esac"""
     command(monkeypatch, folder, "vcgencmd", script)
+
+
+def supply(root, name="BAT0", type="Battery", **files):
+    """Make a member of the power_supply class."""
+    return write(root / "sys/class/power_supply" / name, type=type, **files)
+
+
+def wifi(monkeypatch, root, power_save):
+    write(root / "sys/class/net/eth0", operstate="up")
+    write(root / "sys/class/net/wlan0", operstate="up", phy80211="")
+    command(
+        monkeypatch, root, "iw", f'[ "$*" = "dev wlan0 get power_save" ] && echo "Power save: {power_save}"'
+    )

@@ -1,5 +1,6 @@
 """The commands that run on a device: client, doctor and calibrate."""
 
+import logging
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from joulefl.core.errors import InputError
 from joulefl.core.files import write_atomically
 
 app = typer.Typer()
+log = logging.getLogger(__name__)
 
 #: A calibration whose check is further off than this gets a warning.
 _TOLERANCE = 0.2
@@ -26,6 +28,14 @@ MeterOption = Annotated[
         metavar="KIND",
         help="Measure energy: pmic, ina219, ina226, ina260, rapl, or 'command:PROGRAM ARGUMENTS' that prints "
         "watts.",
+    ),
+]
+BatteryOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KIND",
+        help="Report the charge: auto, none, a name in /sys/class/power_supply, or "
+        "'command:PROGRAM ARGUMENTS' that prints 87% or 9.5 Wh. Default: a Raspberry Pi's, if it has one.",
     ),
 ]
 SystemRootOption = Annotated[
@@ -61,11 +71,12 @@ def client(
     ] = None,
     clock: ClockOption = None,
     meter: MeterOption = None,
+    battery: BatteryOption = None,
     system_root: SystemRootOption = Path("/"),
 ) -> None:
     """Be one device: work for a server until its run ends, and redial whenever the connection is lost."""
     from joulefl.core.connection import split_address
-    from joulefl.core.plugins import load_object
+    from joulefl.core.plugins import PluginError, load_object
 
     stop_on_sigterm()
     split_address(server)
@@ -73,12 +84,19 @@ def client(
         raise InputError(f"--data-dir {data_dir}: no such folder")
     from joulefl.client.app import Local, make_client_app
     from joulefl.client.hardware.instruments import open_instruments
+    from joulefl.client.logs import limit_log
     from joulefl.client.stream import Device
 
+    limit_log()
     device = Device(server, credentials, enrol)
     for path in filter(None, [task, *(plugin or ())]):
-        load_object(path)  # A mistake shows now, not when the server comes up.
-    with suppress(KeyboardInterrupt), open_instruments(clock, meter, system_root) as instruments:
+        try:
+            load_object(path)  # A mistake shows now, not when the server comes up.
+        except PluginError as error:
+            if isinstance(error.__cause__, SyntaxError | ImportError | NameError):
+                raise
+            log.warning("Will try again on joining: %s", error)  # It may read data that is half written.
+    with suppress(KeyboardInterrupt), open_instruments(clock, meter, system_root, battery) as instruments:
         local = Local(task, str(data_dir.absolute()) if data_dir else None, tuple(plugin or ()), instruments)
         device.run(make_client_app(local), math.inf if wait is None else wait)
 
@@ -91,13 +109,14 @@ def doctor(
     ] = None,
     clock: ClockOption = None,
     meter: MeterOption = None,
+    battery: BatteryOption = None,
     system_root: SystemRootOption = Path("/"),
 ) -> None:
     """Check that this device is fit to be a client. It changes nothing, and exits with 1 if a check fails."""
     from joulefl.client.hardware.doctor import examine
 
     failed = False
-    for finding in examine(server, credentials, clock, meter, system_root):
+    for finding in examine(server, credentials, clock, meter, battery, system_root):
         failed |= finding.status == "FAIL"
         print(f"{finding.status:<5} {finding.subject:<12} {finding.detail}", flush=True)
         if finding.fix:

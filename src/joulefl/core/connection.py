@@ -2,8 +2,10 @@
 
 import os
 
-# gRPC reads this on import. It would log every failed handshake, which `probe` explains better.
+# gRPC reads these once, as it starts. It would log every failed handshake, which `probe` explains better.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# Its own resolver asks DNS alone. The system's also knows mDNS names, such as laptop.local.
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 
 import socket
 import ssl
@@ -11,9 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import grpc
+from cryptography import x509
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from joulefl.core.credentials import CERTIFICATE_FILE, KEY_FILE, Credentials
+from joulefl.core.credentials import CERTIFICATE_FILE, EMULATOR, KEY_FILE, SERVER, Credentials, name_in
 from joulefl.core.errors import InputError, JouleflError
 
 #: The largest message that anyone takes from the server or the emulator.
@@ -23,11 +26,16 @@ CONNECT_TIMEOUT_S = 10.0
 ADMISSION_SERVICE = "joulefl.Admission"
 
 _PING_EVERY_MS = 10_000
+_PORTAL = "Check the port, and that no captive portal or proxy is in the way"
 _WRONG_HOST = (62, 64)  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH
 
 
 class UnreachableError(JouleflError):
-    """Nothing answers at an address. It may later."""
+    """No joulefl service answers at an address. One may later."""
+
+
+class WrongServiceError(InputError):
+    """A joulefl service answers, but not the one that the address and the credentials were meant for."""
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -85,7 +93,8 @@ def probe(
 ) -> None:
     """Shake hands with `address`, which must prove to be `expected`. gRPC would say only "unavailable".
 
-    Raises `UnreachableError` if waiting may help, and `InputError` if it cannot.
+    Raises `WrongServiceError` or `UnreachableError`. The second also covers whatever answers in the
+    service's place, such as a captive portal.
     """
     host, port = split_address(address)
     context = ssl.create_default_context(cadata=credentials.authority.decode())
@@ -98,21 +107,34 @@ def probe(
         ):
             subject = (secure.getpeercert() or {})["subject"]
     except ssl.SSLCertVerificationError as error:
+        if _claimed_name(host, port, timeout_s) not in (SERVER, EMULATOR):
+            raise UnreachableError(
+                f"{address} shows a certificate that is not joulefl's. {_PORTAL}"
+            ) from None
         if error.verify_code in _WRONG_HOST:
-            raise InputError(
+            raise WrongServiceError(
                 f"the certificate at {address} is for another host, not for {host}. Dial a name that it was "
                 f"made for, or run `joulefl provision` again with --host {host} and restart that service"
             ) from None
-        raise InputError(
+        raise WrongServiceError(
             f"the credentials in {credentials.folder} do not match the certificate at {address} "
             f"({error.verify_message}). Both must come from the same `joulefl provision` folder"
         ) from None
     except OSError as error:
         if getattr(error, "reason", None) == "WRONG_VERSION_NUMBER":
-            raise InputError(f"{address} does not speak TLS, so it is not a joulefl service") from None
+            raise UnreachableError(f"{address} does not speak TLS. {_PORTAL}") from None
         raise UnreachableError(f"cannot reach {address}: {error.strerror or error}") from None
     if expected and (("commonName", expected),) not in subject:
-        raise InputError(f"{address} is not the {expected}: check the port")
+        raise WrongServiceError(f"{address} is not the {expected}: check the port")
+
+
+def _claimed_name(host: str, port: int, timeout_s: float) -> str:
+    """Return the name in a peer's certificate, unverified. It only chooses which error to raise."""
+    try:
+        certificate = ssl.get_server_certificate((host, port), timeout=timeout_s)
+        return name_in(x509.load_pem_x509_certificate(certificate.encode()))
+    except (OSError, ValueError, x509.InvalidVersion):
+        return ""
 
 
 def check_health(address: str, credentials: Credentials) -> None:
