@@ -32,15 +32,23 @@ lint: $(VENV)/.has-dev
 	$(BIN)/lint-imports --no-cache
 
 # For a device: no plotting or server libraries.
-client: $(VENV)/.has-torch
-	$(INSTALL) -r deploy/requirements/torch.txt -r deploy/requirements/client.txt
+client: $(VENV)/.has-pip
+	@test -n "$(TORCH_INDEX)" && $(INSTALL) --index-url $(TORCH_INDEX) -r deploy/requirements/torch.txt || \
+	{ echo "No CPU build of torch from TORCH_INDEX=$(TORCH_INDEX). Check the network and the date, or name a mirror."; \
+	echo "A device never takes torch from the default index, whose build brings 5 GB of CUDA."; exit 1; }
+	$(INSTALL) -r deploy/requirements/client.txt
 	$(INSTALL) --no-deps .
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("joulefl needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-torch: | $(BIN)/pip
+# Debian 12's pip, 23.0.1, rejects packages on PyTorch's index.
+$(VENV)/.has-pip: | $(BIN)/pip
+	$(INSTALL) --upgrade pip
+	@touch $@
+
+$(VENV)/.has-torch: | $(VENV)/.has-pip
 ifneq ($(TORCH_INDEX),)
 	@echo "Installing the CPU build of torch from $(TORCH_INDEX)"
 	@$(INSTALL) --retries 1 --timeout 10 --index-url $(TORCH_INDEX) -r deploy/requirements/torch.txt || \

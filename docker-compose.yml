@@ -1,4 +1,4 @@
-# `docker compose up`, then open http://localhost:3000. docs/compose.md is the manual.
+# `docker compose up`, then open http://localhost:3000. docs/deploy.md is the manual.
 #
 #     SCENARIO   a preset, or a file in deploy/scenarios/ (demo.toml)
 #     CLIENTS    how many devices there are (9)
@@ -10,6 +10,9 @@ x-build: &build
 x-confined: &confined
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
+  logging:
+    driver: json-file
+    options: { max-size: 5m, max-file: "2" }
 
 x-joulefl: &joulefl
   <<: *confined
@@ -25,6 +28,20 @@ x-health: &health
   start_period: 5m
 
 services:
+  # Copies the scenarios and the monitoring's files to volumes, at each `up`.
+  settings:
+    <<: *joulefl
+    user: root
+    cap_add: [DAC_OVERRIDE]
+    entrypoint: [sh, /usr/local/bin/copy-settings, /deploy, /copies]
+    network_mode: none
+    volumes:
+      - ./deploy:/deploy:ro
+      - scenarios:/copies/scenarios
+      - prometheus-settings:/copies/prometheus
+      - grafana-provisioning:/copies/provisioning
+      - grafana-dashboards:/copies/dashboards
+
   # Makes the authority, the services' certificates and the enrolment token, once.
   provision:
     <<: *joulefl
@@ -50,12 +67,13 @@ services:
     restart: on-failure:3
     depends_on:
       provision: { condition: service_completed_successfully }
+      settings: { condition: service_completed_successfully }
     healthcheck:
       <<: *health
       test: [CMD, joulefl, health, "localhost:8081", --credentials=/credentials/emulator]
     volumes:
       - emulator-credentials:/credentials/emulator:ro
-      - ./deploy/scenarios:/scenarios:ro
+      - scenarios:/scenarios:ro
 
   server:
     <<: *joulefl
@@ -86,7 +104,7 @@ services:
       test: [CMD, joulefl, health, "localhost:8080", --credentials=/credentials/server]
     volumes:
       - server-credentials:/credentials/server
-      - ./deploy/scenarios:/scenarios:ro
+      - ./deploy/scenarios:/scenarios:ro  # Not the copy: the server follows edits of the targets.
       - ./runs:/runs
 
   # Each replica makes a key of its own, shows the token, and is given a name.
@@ -105,32 +123,35 @@ services:
     restart: on-failure:3
     depends_on:
       provision: { condition: service_completed_successfully }
+      settings: { condition: service_completed_successfully }
     healthcheck:
       <<: *health
       test: [CMD, test, -e, /credentials/own/connected]
     volumes:
       - enrolment:/credentials/enrolment:ro
-      - ./deploy/scenarios:/scenarios:ro
+      - scenarios:/scenarios:ro
 
   prometheus:
     <<: *confined
-    image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
+    image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.5}
     command:
       - --config.file=/etc/prometheus/prometheus.yml
       - --storage.tsdb.path=/prometheus
       - --storage.tsdb.retention.size=1GB
     ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
+    depends_on:
+      settings: { condition: service_completed_successfully }
     healthcheck:
       <<: *health
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
     volumes:
-      - ./deploy/prometheus:/etc/prometheus:ro
+      - prometheus-settings:/etc/prometheus:ro
       - prometheus:/prometheus
 
   # Anyone on this machine may look. Nobody can log in, so the default password opens nothing.
   grafana:
     <<: *confined
-    image: ${GRAFANA_IMAGE:-grafana/grafana:11.6.0}
+    image: ${GRAFANA_IMAGE:-grafana/grafana:11.6.14}
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
@@ -148,11 +169,14 @@ services:
       <<: *health
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:3000/api/health"]
     volumes:
-      - ./deploy/grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
-      - ./deploy/grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
-      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
+      - grafana-provisioning:/etc/grafana/provisioning:ro
+      - grafana-dashboards:/etc/grafana/dashboards:ro
 
 volumes:
+  scenarios:
+  prometheus-settings:
+  grafana-provisioning:
+  grafana-dashboards:
   server-credentials:
   emulator-credentials:
   enrolment:

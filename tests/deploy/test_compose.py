@@ -29,7 +29,39 @@ PATIENCE_S = 400
 def test_published_ports_are_on_loopback_and_lasting_services_have_health_checks():
     ports = [port for service in SERVICES.values() for port in service.get("ports", ())]
     assert [port.split(":")[0] for port in ports] == ["127.0.0.1"] * 2
-    assert [name for name, service in SERVICES.items() if "healthcheck" not in service] == ["provision"]
+    assert [name for name, service in SERVICES.items() if "healthcheck" not in service] == [
+        "settings",
+        "provision",
+    ]
+
+
+def test_every_container_has_a_bounded_log():
+    assert all({"max-size", "max-file"} <= set(each["logging"]["options"]) for each in SERVICES.values())
+
+
+def test_only_services_that_start_as_root_read_the_checkout_and_the_rest_get_readable_copies(tmp_path):
+    for service in SERVICES.values():
+        assert service.get("user") == "root" or not any(each.startswith(".") for each in service["volumes"])
+    closed, copies = shutil.copytree(ROOT / "deploy", tmp_path / "deploy"), tmp_path / "copies"
+    call("chmod", "-R", "go=", closed)
+    (closed / "scenarios/old.toml").touch()
+    call("sh", closed / "copy-settings", closed, copies, umask=0o077)
+    (closed / "scenarios/old.toml").unlink()
+    call("sh", closed / "copy-settings", closed, copies, umask=0o077)
+    assert all(path.stat().st_mode & 0o004 for path in copies.rglob("*"))
+    assert not (copies / "scenarios/old.toml").exists()
+
+    copied = dict(each.split(":")[:2] for each in SERVICES["settings"]["volumes"])
+    for service, file in [
+        ("emulator", "/scenarios/demo.toml"),
+        ("client", "/scenarios/demo.toml"),
+        ("prometheus", "/etc/prometheus/prometheus.yml"),
+        ("grafana", "/etc/grafana/provisioning/datasources/prometheus.yml"),
+        ("grafana", "/etc/grafana/dashboards/joulefl.json"),
+    ]:
+        mounts = [each.split(":")[:2] for each in SERVICES[service]["volumes"]]
+        (source,) = [file.replace(path, copied[volume]) for volume, path in mounts if file.startswith(path)]
+        assert (tmp_path / source.lstrip("/")).is_file()
 
 
 def test_the_demo_lasts_for_minutes():
@@ -39,7 +71,7 @@ def test_the_demo_lasts_for_minutes():
 
 
 class Project:
-    """A copy of the checkout that belongs to an ordinary user, under a project name of its own."""
+    """A copy of the checkout that only an ordinary user can read, under a project name of its own."""
 
     def __init__(self, folder):
         self.folder, self.runs, self._prometheus = (
@@ -51,8 +83,11 @@ class Project:
         self.owner = os.getuid() or 1234
         call("chown", "-R", self.owner, folder)
         # The name of a stopped container must not be looked up anywhere else.
-        local_names = {name: {"dns": ["127.0.0.1"]} for name in SERVICES if name != "provision"}
+        local_names = {
+            name: {"dns": ["127.0.0.1"]} for name in SERVICES if "network_mode" not in SERVICES[name]
+        }
         (folder / "docker-compose.override.yml").write_text(yaml.dump({"services": local_names}))
+        call("chmod", "-R", "go=", folder)
         self._environment = {key: value for key, value in os.environ.items() if key != "CLIENTS"} | {
             "COMPOSE_PROJECT_NAME": self.name,
             "DOCKER_BUILDKIT": "0",

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 import venv
@@ -114,26 +115,57 @@ def test_the_client_install_works_for_a_server_without_the_servers_libraries(whe
     assert not any("failure" in device for device in work)
 
 
-@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
-@pytest.mark.parametrize("reachable", [True, False])
-def test_make_run_installs_once_and_falls_back_to_the_default_index(reachable, tmp_path):
-    """The environment's programs are scripts that only write down how they were called."""
-    programs, calls = tmp_path / "venv" / "bin", tmp_path / "calls"
-    programs.mkdir(parents=True)
+def dry_make(folder, *arguments, index_answers):
+    """Run make in an environment whose programs only write down their calls. Return its result and those."""
+    if not shutil.which("make"):
+        pytest.skip("needs make")
+    programs, calls = folder / "venv" / "bin", folder / "calls"
+    programs.mkdir(parents=True, exist_ok=True)
     for name in ("python", "pip", "joulefl"):
-        refusal = "" if reachable else 'case "$*" in *--index-url*) exit 1; esac'
+        refusal = "" if index_answers else 'case "$*" in *--index-url*) exit 1; esac'
         (programs / name).write_text(f'#!/bin/sh\necho {name} "$@" >> "{calls}"\n{refusal}\n')
         (programs / name).chmod(0o755)
-    make = ["make", "run", f"VENV={programs.parent}", "TORCH_INDEX=file:///cpu", "ARGS=lms"]
+    make = ["make", f"VENV={programs.parent}", "TORCH_INDEX=file:///cpu", *arguments]
+    done = subprocess.run(make, cwd=ROOT, env={"PATH": os.environ["PATH"]}, capture_output=True, text=True)
+    return done, calls.read_text().splitlines()
 
-    said = call(*make, cwd=ROOT, env={"PATH": os.environ["PATH"]})
-    call(*make, cwd=ROOT, env={"PATH": os.environ["PATH"]})
 
-    torch, package, _, *runs = calls.read_text().splitlines()
+@pytest.mark.parametrize("reachable", [True, False])
+def test_make_run_installs_once_and_falls_back_to_the_default_index(reachable, tmp_path):
+    first, _ = dry_make(tmp_path, "run", "ARGS=lms", index_answers=reachable)
+    _, (pip, torch, package, _, *runs) = dry_make(tmp_path, "run", "ARGS=lms", index_answers=reachable)
+    assert pip.endswith("--upgrade pip")
     assert torch.endswith("--index-url file:///cpu -r deploy/requirements/torch.txt")
     assert package.endswith("--editable .")
     assert runs == ["joulefl run lms"] * 2
-    assert ("default index" in said) is not reachable
+    assert ("default index" in first.stdout) is not reachable
+
+
+@pytest.mark.parametrize(("index", "reachable"), [("file:///cpu", True), ("file:///cpu", False), ("", True)])
+def test_make_client_takes_torch_from_the_index_of_cpu_builds_or_stops(index, reachable, tmp_path):
+    done, (pip, *others) = dry_make(tmp_path, "client", f"TORCH_INDEX={index}", index_answers=reachable)
+    assert pip.endswith("--upgrade pip")
+    assert all(("--index-url file:///cpu" in line) == ("torch.txt" in line) for line in others)
+    works = bool(index) and reachable
+    assert (done.returncode == 0) == any("client.txt" in line for line in others) == works
+    assert works or "No CPU build" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("machine", "version", "allowed"),
+    [
+        ("aarch64", "2.4.0", False),
+        ("aarch64", "2.10.0+cpu", False),
+        ("aarch64", "2.11.0+cpu", True),
+        ("x86_64", "2.10.0", True),
+    ],
+)
+def test_builds_of_torch_that_die_on_a_pi_are_excluded_there(machine, version, allowed):
+    rules = [each for each in declared("torch") if each.name == "torch"]
+    in_force = [
+        each for each in rules if not each.marker or each.marker.evaluate({"platform_machine": machine})
+    ]
+    assert all(version in each.specifier for each in in_force) is allowed
 
 
 def test_a_checkout_on_windows_keeps_the_line_ends_that_containers_need(tmp_path):
