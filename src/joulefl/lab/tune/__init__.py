@@ -12,7 +12,6 @@ from typing import Any
 
 import optuna
 from filelock import FileLock, Timeout
-from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
@@ -22,7 +21,7 @@ from joulefl.core.files import write_atomically
 from joulefl.core.loader import flatten, load_scenario
 from joulefl.core.scenario import Scenario
 from joulefl.lab.tune.race import Lap, projected_j, race, total_j
-from joulefl.lab.tune.space import Space, search_space
+from joulefl.lab.tune.space import Space, nearest, neighbourhood, search_space
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +29,8 @@ BEST, JOURNAL = "best.toml", "trials.jsonl"
 _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
 #: Trials before the sampler starts to model the results. Its default of 10 is a third of a small search.
 _RANDOM_TRIALS = 3
+#: A few dozen trials cannot cover ten wide ranges, so most stay near the best one.
+_LEAP_EVERY, _CHANGED_SETTINGS = 5, 3
 
 Settings = Mapping[str, Any]
 
@@ -75,13 +76,9 @@ def tune(
     with _open_study(
         out, {"scenario": base.identity(), "seeds": list(seeds), "space": sorted(space)}
     ) as study:
-        starts = [_within(space, base, guess) for guess in guesses]
+        starts = [nearest(space, flatten(base.model_dump()) | dict(guess)) for guess in guesses]
         while len(done := study.get_trials(deepcopy=False, states=_FINISHED)) < trials:
-            seed = rng.key(seeds[0], "tune", len(done)) % 2**32
-            study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
-            if untried := [start for start in starts if all(start != trial.params for trial in done)]:
-                study.enqueue_trial(untried[0])
-            trial = study.ask(space)
+            trial = _ask(study, space, starts, done)
             runs = [_scenario(base, trial.params | {"run.stop_at_target": True}, seed) for seed in seeds]
             best = _laps(_best(study))
             _tell(study, trial, race(runs, best, patience), best, len(seeds))
@@ -120,6 +117,23 @@ def _open_study(out: Path, search: dict[str, Any]) -> Iterator[optuna.Study]:
         yield study
 
 
+def _ask(
+    study: optuna.Study, space: Space, starts: list[dict[str, Any]], done: list[FrozenTrial]
+) -> optuna.Trial:
+    """Begin the next trial: a guess, a change to a few of the best trial's settings, or a leap anywhere."""
+    generator = rng.generator(0, "tune", len(done))
+    study.sampler = optuna.samplers.TPESampler(
+        n_startup_trials=_RANDOM_TRIALS, seed=int(generator.integers(2**32))
+    )
+    if untried := [start for start in starts if all(start != trial.params for trial in done)]:
+        study.enqueue_trial(untried[0])
+    elif (leader := _best(study)) and len(done) % _LEAP_EVERY:
+        kept = generator.permutation(sorted(space))[_CHANGED_SETTINGS:].tolist()
+        study.enqueue_trial({key: leader.params[key] for key in kept})
+        space = neighbourhood(space, leader.params)
+    return study.ask(space)
+
+
 def _tell(study: optuna.Study, trial: optuna.Trial, laps: list[Lap], best: list[Lap], seeds: int) -> None:
     """Record a trial. Optuna ranks the stopped ones by their last step, then by the value there."""
     trial.set_user_attr("laps", list(map(asdict, laps)))
@@ -153,17 +167,3 @@ def _laps(trial: FrozenTrial | None) -> list[Lap]:
 def _scenario(base: Scenario, settings: Settings, seed: int | None = None) -> Scenario:
     lists = {key: [value] for key, value in settings.items() if key == "policy.paper.batches"}
     return load_scenario(base, {**settings, **lists}, seed)
-
-
-def _within(space: Space, base: Scenario, guess: Settings) -> dict[str, Any]:
-    """Return the point of the space that is nearest to the scenario's settings, changed by a guess."""
-    settings = flatten(base.model_dump()) | dict(guess)
-    return {key: _nearest(limits, settings[key]) for key, limits in space.items()}
-
-
-def _nearest(limits: BaseDistribution, value: Any) -> Any:
-    if isinstance(limits, FloatDistribution | IntDistribution):  # An unset number of devices is all of them.
-        number = limits.high if value is None else max(value) if isinstance(value, tuple) else value
-        return min(max(number, limits.low), limits.high)
-    choices = limits.choices  # type: ignore[attr-defined]
-    return value if value in choices else choices[0]

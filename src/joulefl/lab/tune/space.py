@@ -1,5 +1,9 @@
 """The settings that are searched for each policy, and their ranges."""
 
+import math
+from collections.abc import Mapping
+from typing import Any
+
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from joulefl.core.errors import InputError
@@ -7,6 +11,8 @@ from joulefl.core.scenario import Scenario
 
 #: Ranges by dotted key.
 Space = dict[str, BaseDistribution]
+#: A setting's neighbourhood: this factor either way on a logarithmic scale, or else this share of its range.
+_NEAR_FACTOR, _NEAR_SHARE = 2.5, 0.35
 
 
 def _scale(low: float, high: float) -> FloatDistribution:
@@ -52,3 +58,31 @@ def search_space(scenario: Scenario, codec: bool) -> Space:
     if codec:
         space |= _BITS | {"codec.name": CategoricalDistribution(("entropy", "top-k"))}
     return space
+
+
+def nearest(space: Space, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the point of the space that is nearest to some settings."""
+    point = {}
+    for key, limits in space.items():
+        value = max(settings[key]) if isinstance(settings[key], tuple) else settings[key]
+        if isinstance(limits, CategoricalDistribution):
+            point[key] = value if value in limits.choices else limits.choices[0]
+        elif isinstance(limits, FloatDistribution | IntDistribution):  # No number of devices means all.
+            point[key] = limits.high if value is None else min(max(value, limits.low), limits.high)
+    return point
+
+
+def neighbourhood(space: Space, point: Mapping[str, Any]) -> Space:
+    """Return the part of the space around a point."""
+    return {key: _around(limits, point[key]) for key, limits in space.items()}
+
+
+def _around(limits: BaseDistribution, value: Any) -> BaseDistribution:
+    if not isinstance(limits, FloatDistribution | IntDistribution):
+        return limits
+    reach = _NEAR_SHARE * (limits.high - limits.low)
+    low, high = (value / _NEAR_FACTOR, value * _NEAR_FACTOR) if limits.log else (value - reach, value + reach)
+    low, high = max(low, limits.low), min(high, limits.high)
+    if isinstance(limits, IntDistribution):
+        return IntDistribution(math.floor(low), math.ceil(high), log=limits.log)
+    return FloatDistribution(low, high, log=limits.log)

@@ -29,6 +29,7 @@ def make_task(data_dir: Path | None = None) -> Task:
         metric=accuracy,
         federated_data=partial(read_person, data_dir),
         ceiling=1.0,
+        thread_safe=True,
     )
 
 

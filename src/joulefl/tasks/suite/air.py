@@ -33,6 +33,7 @@ def make_task(data_dir: Path | None = None) -> Task:
         metric=r_squared,
         federated_data=partial(read_station, data_dir),
         ceiling=1.0,
+        thread_safe=True,
     )
 
 

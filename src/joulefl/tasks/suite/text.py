@@ -31,6 +31,7 @@ def make_task(data_dir: Path | None = None) -> Task:
         metric=accuracy,
         federated_data=partial(read_role, data_dir),
         ceiling=1.0,
+        thread_safe=True,
     )
 
 

@@ -1,0 +1,122 @@
+"""The tables and the picture of the suite."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from joulefl.core.loader import load_scenario
+from joulefl.lab.outcome import spent
+from joulefl.lab.plot_style import COLOURS, GREY, styled, with_unit
+
+STOCK, CODEC, FIXED, JOULE, CEILING = "stock", "codec", "fixed", "joule", "centralised"
+LABELS = {STOCK: "Tuned Flower", CODEC: "With a codec", FIXED: "Tuned `fixed`", JOULE: "`joule`"}
+
+Summaries = list[dict[str, Any]]
+#: By case, then by row.
+Results = dict[str, dict[str, Summaries]]
+
+
+def print_tables(results: Results) -> None:
+    _print_table(
+        ["Task", *LABELS.values(), "Centralised score"],
+        [
+            [
+                f"`{case}`",
+                *(_spread(rows.get(row)) for row in LABELS),
+                f"{rows[CEILING][0]['score']:.3f}" if CEILING in rows else "",
+            ]
+            for case, rows in results.items()
+        ],
+    )
+    rivals = (STOCK, CODEC, FIXED)
+    ratios = {
+        case: [_mean_j(rows[row]) / _mean_j(rows[JOULE]) if row in rows else None for row in rivals]
+        for case, rows in results.items()
+    }
+    whole = [row for row in ratios.values() if all(row)]
+    _print_table(
+        ["Times the energy of `joule`", *(LABELS[row] for row in rivals)],
+        [[f"`{case}`", *(f"{ratio:.2f}" if ratio else "" for ratio in row)] for case, row in ratios.items()]
+        + [
+            [
+                "Geometric mean on `shelf`",
+                *(f"{statistics.geometric_mean(c):.2f}" for c in zip(*whole, strict=True)),
+            ]
+        ],
+    )
+    _print_table(
+        ["Task", *LABELS.values()],
+        [
+            [f"`{case}`", *(_arrivals(case, rows.get(row)) for row in LABELS)]
+            for case, rows in results.items()
+        ],
+    )
+
+
+def _print_table(header: list[str], rows: list[list[str]]) -> None:
+    print(*(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows)), "", sep="\n")
+
+
+def _joules(runs: Summaries) -> list[float]:
+    return [spent(run)[1] for run in runs]
+
+
+def _mean_j(runs: Summaries) -> float:
+    return statistics.fmean(_joules(runs))
+
+
+def _spread(runs: Summaries | None) -> str:
+    """A run that missed counts with all that it spent, so the mean is then a lower bound."""
+    if not runs:
+        return ""
+    bound = "" if all(run["reached"] for run in runs) else "≥ "
+    mean, low, high = (
+        f"{float(f'{j:.3g}'):,.0f}" for j in (_mean_j(runs), min(_joules(runs)), max(_joules(runs)))
+    )
+    return f"{bound}{mean} J ({low}–{high})"
+
+
+def _arrivals(case: str, runs: Summaries | None) -> str:
+    if not runs:
+        return ""
+    times_s = [spent(run)[0] for run in runs if run["reached"]]
+    late = sum(time_s > load_scenario(case).targets.within_s for time_s in times_s)
+    mean = f", {statistics.fmean(times_s):.3g} s" if times_s else ""
+    return f"{len(times_s)} of {len(runs)}{mean}" + (f" ({late} late)" if late else "")
+
+
+def plot(results: Results, path: Path) -> None:
+    """Draw each seed, and each mean, in one band for each task."""
+    colours = dict(zip(LABELS, (COLOURS[1], COLOURS[4], GREY, COLOURS[0]), strict=True))
+    with styled():
+        figure = Figure(figsize=(7.2, 1 + 0.62 * len(results)), layout="constrained")
+        axes = figure.subplots()
+        for place, (row, label) in enumerate(LABELS.items()):
+            for band, rows in enumerate(results.values()):
+                if runs := rows.get(row):
+                    height, colour = band + 0.2 * (place - 1.5), colours[row]
+                    axes.plot(_joules(runs), [height] * len(runs), "|", color=colour, markersize=5, alpha=0.7)
+                    name = label.replace("`", "") if band == 0 else None
+                    axes.plot(
+                        _mean_j(runs),
+                        height,
+                        "o",
+                        color=colour,
+                        markeredgecolor="white",
+                        label=name,
+                        markersize=7,
+                    )
+        axes.set(
+            xscale="log", xlabel="Modelled energy to the target, all counted (dots: means; ticks: seeds)"
+        )
+        axes.set_yticks(range(len(results)), list(results))
+        axes.set_yticks([band + 0.5 for band in range(len(results) - 1)], minor=True)
+        axes.set_ylim(len(results) - 0.5, -0.5)
+        axes.tick_params(axis="y", which="both", length=0)
+        axes.grid(False, axis="y")
+        axes.grid(True, axis="y", which="minor")
+        with_unit(axes.xaxis, "J")
+        figure.legend(loc="outside upper center", ncols=len(LABELS))
+        figure.savefig(path)
