@@ -3,19 +3,18 @@
 import csv
 import logging
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 
-from joulefl.channel_emulator.trace.table import is_blank, listed, numbers, read_table, refuse, seconds, words
+from joulefl.channel_emulator.trace.table import is_numeric, listed, numbers, read_table, refuse, words
+from joulefl.channel_emulator.trace.times import seconds
 from joulefl.core.errors import InputError
 from joulefl.core.settings.channel import ChannelSettings
 
 logger = logging.getLogger(__name__)
-
-MAX_SPAN_S = 10 * 365 * 86_400
 
 #: Each quantity, best first: the words that name it, and the open range, in dB, that a radio can report.
 #: 0 and 127 dBm are what drivers write for "no reading".
@@ -33,73 +32,54 @@ _TIMES = (
     r"(.*\b)?(time|epoch|elapsed|unix ?time|uptime)\b.*",
     r"(t|ts|date|utc|unix|seconds?|secs?|ms|millis|milliseconds)( .*)?",
 )
-_DEVICES = tuple(
-    rf"({names})( ?(id|name|address|addr|no|number))?"
-    for names in (
-        "device|dev|client|node|ue|sensor|link|station|sta|user",
-        "mac|bssid|host|imei|address|beacon|tag|receiver|transmitter|source|name",
-    )
+_DEVICES = (
+    r"(device|dev|client|node|ue|sensor|link|station|sta|user) ?(id|name|address|addr|no|number)?",
+    r"(mac|host|imei|beacon|tag|receiver|transmitter) ?(id|name|address|addr|no|number)?",
 )
+_BLANKS = ("", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none")
 _OTHERS = r"(unnamed|index|row|seq|id|lat|latitude|lon|lng|longitude|alt|altitude|distance|speed|noise)\b.*"
 
 
-@dataclass(frozen=True)
-class Log:
-    """A log's possible readings."""
-
-    quantity: str
-    readings: pd.DataFrame
-    """Columns `link`, `time_s` (from 0) and `db`."""
-
-
-def read_log(settings: ChannelSettings) -> Log:
-    """Read `settings.trace`. Impossible readings are skipped and reported; other faults are refused."""
+def read_log(settings: ChannelSettings) -> tuple[str, pd.DataFrame]:
+    """Return the quantity in `settings.trace`, and its readings as columns `link`, `time_s` and `db`."""
     try:
         return _read(Path(str(settings.trace)), settings)
     except (ValueError, OSError, csv.Error) as error:  # Ours, and those of pandas.
         raise InputError(f"{settings.trace}: {str(error).strip()}") from None
 
 
-def _read(path: Path, settings: ChannelSettings) -> Log:
+def _read(path: Path, settings: ChannelSettings) -> tuple[str, pd.DataFrame]:
     patterns = (re.escape(words(settings.trace_time_column)),) if settings.trace_time_column else _TIMES
     table = read_table(path, lambda name: bool(_matching([name], patterns)))
-    time = _matching(list(table), patterns)[0]
-    unit_hint = ""
-    if not re.search(r"\d", "".join(table.iloc[0])):  # A row of units.
-        unit_hint, table = table[time].iloc[0], table.iloc[1:]
-    if words("".join(table.iloc[-1:, 0])) in ("total", "totals", "sum", "mean", "average"):
-        table = table.iloc[:-1]
+    time, unit_row = _matching(list(table), patterns)[0], ""
+    if len(table) > 1 and not re.search(r"\d", "".join(table.iloc[0])):
+        unit_row, table = table[time].iloc[0], table.iloc[1:]
     dates = _matching(list(table), ("date",))
-    if dates and dates[0] != time and table[time].head().str.match(r"\d+:").any():
+    if dates and dates[0] != time and table[time].head().str.match(r"\d\d?(:|\.\d\d\.)").any():
         table[time] = table.pop(dates[0]) + " " + table[time]
-    device, values = _device_and_values(table.drop(columns=time), settings)
+    blank = table.apply(lambda cells: cells.str.lower()).isin(_BLANKS)
+    others = table.mask(blank).drop(columns=time).dropna(axis=1, how="all")
+    device = _device(others, settings)
+    values = _values(others.drop(columns=device or []), settings)
+    if len(values) > 1 and device and others[device].nunique() > 1:
+        raise InputError(f"set channel.trace_value_columns to one of {listed(values)}")
 
-    cells = {name: table[name][~is_blank(table[name])] for name in values}
-    parsed = {name: numbers(column) for name, column in cells.items()}
-    for name, column in parsed.items():
-        refuse(cells[name], column.isna(), "is not a number")
-    value = pd.concat(parsed).rename_axis(["column", "line"]).reset_index(name="db")
-    if value.empty:
-        raise InputError(f"no readings in {listed(values)}")
-    if empty := [name for name in values if cells[name].empty]:
-        logger.warning("%s: no readings in %s", path, listed(empty))
-    quantity = _quantity(values, value.db, settings)
-    if quantity == "gain":
-        value["db"] = 10 * np.log10(value.db.where(value.db > 0))
+    others = others.dropna(subset=values, how="all")
+    owners = _owners(table[device][others.index]) if device else pd.Series("", others.index)
+    time_s = seconds(table[time][others.index], owners, unit_row, settings)
+    readings = pd.concat({name: numbers(others[name].dropna()) for name in values})
+    readings = readings.rename_axis(["column", "line"]).reset_index(name="read")
+    quantity = _quantity(values, read := readings.read, settings)
+    readings["db"] = 10 * np.log10(read.where(read > 0)) if quantity == "gain" else read
+    readings = readings[_possible(readings, quantity, settings)]
 
-    table = table.loc[np.unique(value.line)]
-    time_s = seconds(table[time], settings.trace_time_unit, settings.trace_date_format, unit_hint)
-    refuse(table[time], (time_s - time_s.median()).abs() > MAX_SPAN_S / 2, "lies years from the other times")
-    value["time_s"] = time_s[value.line].to_numpy()
-    if device:
-        refuse(table[device], table[device] == "", "names no device")
-        value["link"] = table[device][value.line].to_numpy()
-    else:
-        measure = rf"\b({QUANTITIES[quantity][0]}|gain|dbm?)\b"
-        links = {name: " ".join(re.sub(measure, "", words(name)).split()) or name for name in values}
-        value["link"] = value.column.map(links) if len(set(links.values())) == len(links) else value.column
-    possible = _possible(path, value, quantity, cells, relative=settings.trace_mean_gain_db is not None)
-    return Log(quantity, value.loc[possible, ["link", "time_s", "db"]])
+    links = {name: _link(name) or name for name in values}
+    link = readings.column.map(links) if len(set(links.values())) == len(links) else readings.column
+    if len(values) == 1 and device:
+        link = readings.line.map(owners)
+    elif len(values) == 1 and settings.trace_device_column is None:
+        _require_one_link(others.drop(columns=values), time_s, path)
+    return quantity, pd.DataFrame({"link": link, "time_s": readings.line.map(time_s), "db": readings.db})
 
 
 def _matching(columns: list[str], patterns: tuple[str, ...]) -> list[str]:
@@ -110,7 +90,7 @@ def _matching(columns: list[str], patterns: tuple[str, ...]) -> list[str]:
 def _named(columns: list[str], name: str, key: str) -> str:
     found = [name] if name in columns else _matching(columns, (re.escape(words(name)),))
     if not found:
-        raise InputError(f"no column {name!r}, which channel.{key} names. There are {listed(columns)}")
+        raise InputError(f"channel.{key}: no column {name!r} holds anything, unlike {listed(columns)}")
     return found[0]
 
 
@@ -118,35 +98,59 @@ def _measuring(columns: list[str], quantity: str) -> list[str]:
     return [name for name in columns if re.search(rf"\b({QUANTITIES[quantity][0]})(\b|\d)", words(name))]
 
 
-def _device_and_values(table: pd.DataFrame, settings: ChannelSettings) -> tuple[str | None, list[str]]:
-    """Return the column of devices and the one of readings, or None and a column for each device."""
+def _link(column: str) -> str:
+    """Return what a column's name says besides what was measured: ``kitchen_rssi_dbm`` is ``kitchen``."""
+    measures = "|".join(names for names, _, _ in reversed(QUANTITIES.values()))
+    return " ".join(re.sub(rf"\b({measures}|dbm?)\b", "", words(column)).split())
+
+
+def _device(table: pd.DataFrame, settings: ChannelSettings) -> str | None:
+    """Return the column that says whose reading a row holds, if the user or its own name says so."""
+    if (name := settings.trace_device_column) is not None:
+        return _named(list(table), name, "trace_device_column") if name else None
+    found = next(filter(None, (_matching(list(table), (pattern,)) for pattern in _DEVICES)), [])
+    varying = [name for name in found if table[name].nunique() > 1]
+    if len(varying) > 1 and len(table[varying].drop_duplicates()) > table[varying].nunique().min():
+        raise InputError(f"set channel.trace_device_column to one of {listed(varying)}")
+    return next(iter(varying + found), None)
+
+
+def _owners(cells: pd.Series) -> pd.Series:
+    """Return each row's device. Names that differ only in case, spacing or a full stop are one device's."""
+    refuse(cells, cells == "", "names no device")
+    folded = {name: " ".join(normalize("NFKC", name).casefold().rstrip(".").split()) for name in set(cells)}
+    return cells.map(folded)
+
+
+def _values(table: pd.DataFrame, settings: ChannelSettings) -> list[str]:
+    """Return the column of readings, or one for each link."""
     columns = list(table)
-    device = next(iter(_matching(columns, _DEVICES)), None)
-    if settings.trace_device_column:
-        device = _named(columns, settings.trace_device_column, "trace_device_column")
-    rest = [name for name in columns if name != device]
-    head = table.head(1000)
-    filled = {name: head[name][~is_blank(head[name])] for name in rest}
-    texts = [name for name in rest if numbers(filled[name].str.replace(",", "")).isna().mean() > 0.5]
     if settings.trace_value_columns:
-        values = [_named(rest, name, "trace_value_columns") for name in settings.trace_value_columns]
-    else:
-        kinds = [settings.trace_quantity] if settings.trace_quantity else []
-        unnamed = [name for name in rest if name not in texts and not _matching([name], (_OTHERS,))]
-        values = next(filter(None, (_measuring(rest, kind) for kind in (*kinds, *QUANTITIES))), unnamed)
-    if not values or (settings.trace_device_column and len(values) > 1):
-        raise InputError(f"set channel.trace_value_columns to the column of readings among {listed(rest)}")
-    if len(values) > 1 and device and table[device][table[device] != ""].nunique() > 1:
-        raise InputError(f"set channel.trace_value_columns to one of {listed(values)}")
-    if len(values) == 1 and not device:
-        labels = [name for name in rest if name in texts or words(name) == "id"]
-        labels = [
-            name for name in labels if name not in values and 1 < filled[name].nunique() < len(filled[name])
-        ]
-        if len(labels) > 1:
-            raise InputError(f"set channel.trace_device_column to one of {listed(labels)}")
-        device = next(iter(labels), None)
-    return device if len(values) == 1 else None, values
+        return [_named(columns, name, "trace_value_columns") for name in settings.trace_value_columns]
+    named = {kind: _measuring(columns, kind) for kind in QUANTITIES}
+    rows = {kind: table[names].notna().any(axis=1).sum() for kind, names in named.items()}
+    fuller = (named[kind] for kind in QUANTITIES if 2 * rows[kind] > max(rows.values()))
+    if values := named.get(settings.trace_quantity or "") or next(fuller, None):
+        # Beside "RSRP", a "neighbour RSRP" is no second device. A "RSRP 2" may be.
+        plain = [name for name in values if not _link(name)]
+        return plain if plain and not any(re.search(r"\d", _link(name)) for name in values) else values
+    others = _matching(columns, (_OTHERS, *_TIMES))
+    if values := [name for name in columns if name not in others and is_numeric(table[name])]:
+        return values
+    raise InputError("found no readings: channel.trace_value_columns names their columns")
+
+
+def _require_one_link(others: pd.DataFrame, time_s: pd.Series, path: Path) -> None:
+    """Point to a column of labels that take turns, as devices' names would."""
+    times = time_s.sort_values().head(1000)
+    for name, labels in others.loc[times.index].items():
+        if not 1 < labels.nunique() < len(labels) or (is_numeric(labels) and words(str(name)) != "id"):
+            continue
+        advice = f'set channel.trace_device_column to {name!r} if it names devices, or to "" for one link'
+        if times.nunique() <= 0.6 * len(times) and not pd.concat([times, labels], axis=1).duplicated().any():
+            raise InputError(f"rows of one time differ in {name!r}: {advice}")
+        if (labels != labels.shift()).mean() > 0.5 and labels.nunique() < len(labels) / 2:
+            logger.warning("%s is read as one link: %s", path, advice)
 
 
 def _quantity(columns: list[str], values: pd.Series, settings: ChannelSettings) -> str:
@@ -155,31 +159,23 @@ def _quantity(columns: list[str], values: pd.Series, settings: ChannelSettings) 
     named, typical = next((kind for kind in QUANTITIES if _measuring(columns, kind)), None), values.median()
     if named:
         return "gain-db" if named == "gain" and typical < 0 else named
-    if -130 < typical < -20:
-        return "rssi"
-    if 0 < typical < 1e-3:
-        return "gain"
-    raise InputError(
-        f"cannot tell what {listed(columns)} measured: set channel.trace_quantity to one of "
-        f"{', '.join(QUANTITIES)}, and channel.trace_value_columns if these are not the readings"
-    )
+    if -130 < typical < -20 or 0 < typical < 1e-3:
+        return "rssi" if typical < 0 else "gain"
+    raise InputError(f"set channel.trace_quantity to what {listed(columns)} hold: {', '.join(QUANTITIES)}")
 
 
-def _possible(
-    path: Path, value: pd.DataFrame, quantity: str, cells: dict[str, pd.Series], *, relative: bool
-) -> pd.Series:
+def _possible(value: pd.DataFrame, quantity: str, settings: ChannelSettings) -> pd.Series:
     """Return which readings a radio could have made, and report the others."""
     _, low, high = QUANTITIES[quantity]
-    if quantity.startswith("gain") and relative:
+    if quantity.startswith("gain") and settings.trace_mean_gain_db is not None:
         high = 100
     elif quantity.startswith("gain") and value.db.median() > -10:
-        raise InputError(f"{listed(list(cells))} holds relative gains: set channel.trace_mean_gain_db")
+        raise InputError("these are relative gains: set channel.trace_mean_gain_db")
     possible = value.db.between(low, high, inclusive="neither")
     bad = value[~possible].sort_values("line")
-    if len(bad):
-        where = [f"line {r.line}, {r.column!r}: {cells[r.column][r.line]}" for r in bad.head(5).itertuples()]
-        if len(bad) > len(value) / 2:
-            raise InputError(f"most readings are impossible for {quantity} ({where[0]}): see trace_quantity")
-        more = ["..."] * (len(bad) > len(where))
-        logger.warning("%s: skipped %d impossible readings (%s)", path, len(bad), "; ".join(where + more))
+    where = [f"line {row.line}, {row.column!r}: {row.read:g}" for row in bad.head(5).itertuples()]
+    if len(bad) > len(value) / 2:
+        raise InputError(f"most readings are impossible for {quantity} ({where[0]}): see trace_quantity")
+    if where:
+        logger.warning("%s: skipped %d impossible readings (%s)", settings.trace, len(bad), "; ".join(where))
     return possible

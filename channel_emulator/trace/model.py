@@ -28,11 +28,11 @@ class TraceModel(ChannelModel):
     def __init__(self, scenario: Scenario) -> None:
         super().__init__(scenario)
         settings, count = scenario.channel, scenario.devices.count
-        log = read_log(settings)
-        links = self._links_in_order(log.readings.link.unique().tolist())
-        readings = log.readings.assign(
-            link=log.readings.link.map({link: index for index, link in enumerate(links)}),
-            time_us=(log.readings.time_s * 1e6).round(),
+        quantity, log = read_log(settings)
+        links = self._links_in_order(log.link.unique().tolist())
+        readings = log.assign(
+            link=log.link.map({link: index for index, link in enumerate(links)}),
+            time_us=(log.time_s * 1e6).round(),
         )
         series = readings.groupby(["link", "time_us"]).db.mean()
         link, time_us = (series.index.get_level_values(level).to_numpy(np.int64) for level in (0, 1))
@@ -49,11 +49,11 @@ class TraceModel(ChannelModel):
         self._gap_us = GAP_INTERVALS * np.array(usual_us)[own]
         if settings.trace_gap_s is not None:
             self._gap_us = np.full(count, settings.trace_gap_s * 1e6)
-        self._db = series.to_numpy() * (-1 if log.quantity == "path-loss" else 1)
-        self._to_gain_db = self._offset_db(log.quantity)
+        self._db = series.to_numpy() * (-1 if quantity == "path-loss" else 1)
+        self._to_gain_db = self._offset_db(quantity)
         logger.info(
             "%s: replaying %.4g s of %s on %d devices, from %d links (%s)%s",
-            *(settings.trace, time_us.max() / 1e6, log.quantity, count, len(links)),
+            *(settings.trace, time_us.max() / 1e6, quantity, count, len(links)),
             listed(links),
             ". Devices that share a link start at different times in it" * (count > len(links)),
         )

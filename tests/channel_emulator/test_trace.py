@@ -1,7 +1,12 @@
 """Replaying logs. The log of most tests has two links and readings at 0, 1.5 and 3 s."""
 
+import contextlib
+
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given
+from hypothesis import settings as examples
+from hypothesis import strategies as st
 from radios import gain_db, radio
 
 from joulefl.channel_emulator.trace import table as trace_table
@@ -29,8 +34,11 @@ SAME = {
     "wide": WIDE,
     "long": LONG,
     "unsorted": "rssi,node id,t\n-72,b,3\n-60,a,0\n-62,a,3\n-70.5,b,0\n-61,a,1.5\n",
-    "unknown name for devices": LONG.replace("device", "who"),
-    "numbered devices": LONG.replace("device", "id").replace(",a,", ",9,").replace(",b,", ",10,"),
+    "names in another case": LONG.replace("1.5,a", "1.5,A").replace("3,b", "3, B."),
+    "an empty column of hosts": "t,host,a,b\n0,,-60,-70.5\n1.5,,-61,\n3,,-62,-72\n",
+    "an empty link": "t,a,aa,b\n0,-60,,-70.5\n1.5,-61,-,\n3,-62,,-72\n",
+    "a second column of times": "t,uptime,a,b\n5,5,-60,-70.5\n6.5,6.5,-61,\n8,8,-62,-72\n",
+    "numbered devices": LONG.replace("device", "NodeID").replace(",a,", ",9,").replace(",b,", ",10,"),
     "devices with a hash": "ue,t,rssi\n#1,0,-60\n#2,0,-70.5\n#1,1.5,-61\n#1,3,-62\n#2,3,-72\n",
     "other columns": "t,b_rssi,a_snr,a_rssi,lon\n0,-70.5,9,-60,-74\n1.5,NA,9,-61,-74\n3,-72,9,-62,-74\n",
     "semicolons and decimal commas": LONG.replace(",", ";").replace(".", ","),
@@ -39,11 +47,25 @@ SAME = {
     "numpy.savetxt": "# t a b\n0 -60 -70.5\n1.5 -61 nan\n3 -62 -72\n",
     "title and empty rows": "Walk, time in s\nStart time,2024-01-01\n\n" + LONG.replace("\n3", "\n,,\n\n3"),
     "two files joined": LONG.replace("1.5,", "# restarted\ntime_s,device,rssi_dbm\n1.5,"),
-    "units and totals": timed(0, 1500, 3000).replace("b\n", "b\nms,dBm,dBm\n") + "Total,-183,-142.5\n",
+    "a row of units": timed(0, 1500, 3000).replace("b\n", "b\nms,dBm,dBm\n"),
     "typographic minus": WIDE.replace("-", "−"),
     "readings at one instant": WIDE.replace("1.5,-61,", "1.5,-60,\n1.5,-62,"),
     "unit in the name": timed(0, 1500, 3000, name="elapsedMs"),
-    "thousands": timed(0, '"1,500.0"', '"3,000.0"', name="time (ms)"),
+    "windows-1252": timed(0, 1500000, 3000000, name="time (µs)").encode("cp1252"),
+    "a comma in a name": LONG.replace(",", ";").replace("rssi_dbm", "RSSI, dBm"),
+    "bars": LONG.replace(",", " | "),
+    "aligned with spaces": "Time of a walk\n  t   a     b\n  0 -60 -70.5\n1.5 -61\n  3 -62   -72\n",
+    "hours past a day": timed("47:59:59", "48:00:00.5", "48:00:02"),
+    "a short year": timed("31.01.24 23:59:59", "01.02.24 00:00:00.5", "01.02.24 00:00:02"),
+    "the time before the date": timed("23:59:59 31.01.2024", "00:00:00.5 01.02.2024", "00:00:02 01.02.2024"),
+    "dotted, with a space": timed("2024.03.04 10.01.13", "2024.03.04 10.01.14.5", "2024.03.04 10.01.16"),
+    "three decimals throughout": timed("1.000", "2.500", "4.000"),
+    "quoted": '"t","a","b"\n"0","-60","-70,5"\n"1,5","-61",""\n"3","-62","-72"\n',
+    "dotted": timed("2024.03.04_23.59.59", "2024.03.05_00.00.00.5", "2024.03.05_00.00.02"),
+    "dotted, day first": timed("01.02.2024 23.59.59", "02.02.2024 00.00.00.5", "02.02.2024 00.00.02"),
+    "as in a file name": timed("2024-03-04_23-59-59", "2024-03-05_00-00-00.5", "20240305_000002"),
+    "named months": timed("4 Mar 2024 23:59:59", "5 Mar 2024 00:00:00.5", "5 Mar 2024 00:00:02"),
+    "twelve hours": timed("11:59:59 PM", "12:00:00.5 AM", "12:00:02 AM"),
     "epoch s": timed(1700000000, 1700000001.5, 1700000003),
     **{
         f"epoch 1e-{n}": timed(*(int(t * 10**n) + 17 * 10 ** (8 + n) for t in (0, 1.5, 3))) for n in (3, 6, 9)
@@ -95,6 +117,51 @@ def test_columns_and_formats_can_be_named(replay):
     assert gain_db(replay(WIDE, trace_time_unit="min")(1, 91)) == pytest.approx([-61, -70.5])
 
 
+def one_phone(header, row):
+    """Twelve readings from -70 dBm down, a second apart."""
+    return "\n".join([header, *(row(second, -70 - second) for second in range(12))])
+
+
+ONE_LINK = {
+    "a state": one_phone("time,rssi,mode", lambda t, db: f"{t},{db},{'idle' if t % 5 < 2 else 'busy'}"),
+    "handovers": one_phone("time,Cell,Operator name,rssi", lambda t, db: f"{t},c{t // 3},o{t // 6},{db}"),
+    "a coarser clock": one_phone(
+        "Time,GPS Time,id,rssi", lambda t, db: f"8:00:{t:02},9:00:0{t // 2},{t},{db}"
+    ),
+    "a name": one_phone("time,name,source,rssi", lambda t, db: f"{t},ap{t // 4},gps{t // 6},{db}"),
+    "an empty quantity": one_phone("time,RSSI,RSRP,SNR", lambda t, db: f"{t},-,{db},3"),
+    "a rare quantity": one_phone("time,RSSI,RSRP", lambda t, db: f"{t},{'' if t else -50},{db}"),
+    "a neighbour": one_phone("time,neighbour_rsrp,RSRP", lambda t, db: f"{t},-100,{db}"),
+}
+
+
+@pytest.mark.parametrize("text", ONE_LINK.values(), ids=ONE_LINK)
+def test_a_log_is_one_link_unless_a_column_is_named_as_the_devices(replay, text):
+    at = replay(text, count=1)
+    assert [gain_db(at(1, t + 0.5))[0] for t in range(13)] == pytest.approx([*range(-70, -82, -1), -70])
+
+
+def test_labels_that_take_turns_are_pointed_out_and_can_be_declared_one_link(replay, caplog):
+    replay(one_phone("time,who,rssi", lambda t, db: f"{t},{'ab'[t % 2]},{db}"))()
+    assert "trace_device_column to 'who'" in caplog.text
+    at = replay(LONG.replace("device", "who"), count=1, trace_device_column="")
+    assert gain_db(at()) == pytest.approx([-65.25])
+
+
+@pytest.mark.parametrize(("first_hour", "hours"), [(6, 15), (22, 5), (18, 16), (0, 24)])
+@pytest.mark.parametrize("order", ["by device", "by time", "backward", "shuffled"])
+def test_times_of_day_do_not_depend_on_the_order_of_rows(replay, first_hour, hours, order):
+    rows = [(hour, link) for link in (0, 1) for hour in range(hours)]
+    if order == "shuffled":
+        np.random.default_rng(0).shuffle(rows)
+    elif order != "by device":
+        rows.sort(reverse=order == "backward")
+    lines = [f"{(first_hour + hour) % 24}:00:00,pi{link},{-40 - hour - 30 * link}" for hour, link in rows]
+    at = replay("\n".join(["time,device,rssi", *lines]))
+    for hour in range(hours):
+        assert gain_db(at(1, 3600 * hour + 1)) == pytest.approx([-40 - hour, -70 - hour])
+
+
 def test_links_go_to_the_devices_of_their_names(replay):
     assert gain_db(replay(LONG, others={"devices.names": ["B", "a"]})()) == pytest.approx([-70.5, -60])
     with pytest.raises(InputError, match="no readings for 'c'"):
@@ -126,7 +193,8 @@ def test_impossible_readings_are_skipped_and_reported(replay, caplog):
         ("", {}, "no header"),
         (bytes(range(256)), {}, "no header"),
         ("a,b\n-60,-70\n", {}, "trace_time_column"),
-        ("t,a\n0,\n", {}, "no readings in 'a'"),
+        ("t,a\n0,\n", {}, "found no readings"),
+        ("t,a\n# 5,1\n", {}, "found no readings"),
         ("t,a,a\n0,-60,-70\n", {}, "two columns are named 'a'"),
         ("title\n\n" + LONG.replace("-61", "weak"), {}, "line 6, column 'rssi_dbm': 'weak' is not a number"),
         (LONG.replace("1.5", "soon"), {}, "line 4, column 'time_s'"),
@@ -141,12 +209,48 @@ def test_impossible_readings_are_skipped_and_reported(replay, caplog):
         (timed("01/02/2024 23:00", "02/02/2024 00:00", "02/02/2024 01:00"), {}, "line 3.*day or the month"),
         (timed("00:01.5", "00:02.5", "00:03.5"), {}, "hours or minutes"),
         (timed(0, '"1,500"', '"3,000"'), {}, "line 3.*two ways"),
+        (timed(750, "1.500", "2.250"), {}, "line 3.*two ways"),
+        (timed("10.01.13", "10.01.14", "10.02.15"), {}, "trace_date_format"),
+        (timed("24/03/04 23:00:00", "24/03/05 00:00:00", "24/03/05 01:00:00"), {}, "trace_date_format"),
+        (timed("10.01.05", "10.01.06", "10.01.07"), {}, "trace_date_format"),
+        (timed("2024-03-04 10:00:00", "5", "2024-03-04 10:00:02"), {}, "line 3.*trace_date_format"),
+        (timed(45355.5, 45355.51, 45355.52) + "45357,-60,-70\n", {}, "trace_time_unit"),
+        ("t,a\n" + "".join(f"{hour % 24}:00:00,-60\n" for hour in range(9, 40)), {}, "line 17.*another day"),
+        (LONG.replace("device", "who"), {}, "trace_device_column to 'who'"),
+        ("t,node,client,rssi\n0,a,x,-60\n0,a,y,-61\n1,b,x,-62\n", {}, "one of 'node', 'client'"),
         (timed(1700000000, 0, 1700000003), {}, "line 3.*years from"),
     ],
 )
 def test_a_log_that_cannot_be_understood_is_refused_by_name(replay, text, settings, message):
     with pytest.raises(InputError, match=rf"log\.csv: .*{message}"):
         replay(text, **settings)()
+
+
+CELLS = [
+    "t",
+    "date",
+    "node",
+    "rssi",
+    "gain",
+    "",
+    "#",
+    '"',
+    "0",
+    "1,5",
+    "-60",
+    "inf",
+    "9:00:00",
+    "1/2/2024",
+    "a",
+]
+
+
+@examples(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.lists(st.sampled_from(CELLS), max_size=3), max_size=4), st.sampled_from(",; "))
+def test_any_log_gives_finite_gains_or_a_message(replay, rows, separator):
+    with contextlib.suppress(InputError):
+        at = replay("\n".join(separator.join(row) for row in [["t", "rssi", "date"], *rows]))
+        assert np.isfinite(gain_db(at())).all()
 
 
 def test_a_missing_or_oversized_log_is_refused(tmp_path):
@@ -162,7 +266,7 @@ def test_a_missing_or_oversized_log_is_refused(tmp_path):
 @pytest.mark.parametrize("start", [b"PK\x03\x04", b"\xd0\xcf\x11\xe0"])
 def test_a_workbook_is_refused_with_the_way_out(tmp_path, start):
     (tmp_path / "log.xlsx").write_bytes(start + bytes(100))
-    with pytest.raises(InputError, match="Save the sheet as CSV"):
+    with pytest.raises(InputError, match="saved as CSV"):
         radio(trace=tmp_path / "log.xlsx")()
 
 

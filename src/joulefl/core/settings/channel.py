@@ -90,7 +90,8 @@ class ChannelSettings(Section):
     trace_time_column: Column | None = None
     """The log's column of times. When unset, it is found by its name."""
     trace_device_column: Column | None = None
-    """The column that says whose reading a row holds. When unset, it is found by its name."""
+    """The column that says whose reading a row holds. When unset, one named device, node or the like. With
+    none, or "", the log is one link."""
     trace_value_columns: PerDevice[Column] | None = None
     """The column of readings, or a list with one for each device. When unset, they are found by name."""
     trace_quantity: Annotated[Quantity, Folded] | None = None
