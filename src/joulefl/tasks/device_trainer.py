@@ -3,10 +3,10 @@
 import logging
 import math
 import os
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 
 import numpy as np
 
@@ -55,7 +55,7 @@ class DeviceTrainer(TorchTrainer):
                 f"binned form, as in {_binned(task.metric)}, or set mean_over_devices=True"
             )
 
-    def _training(self, device: int, round_number: int) -> Part:
+    def training_data(self, device: int, round_number: int) -> Part:
         return self._held_by(device).train
 
     def _held_out(self, device: int, round_number: int, part: HeldOut, most: int | None) -> Part:
@@ -94,7 +94,7 @@ class DeviceTrainer(TorchTrainer):
         return Score(math.nan, 0)
 
     def _held_by(self, device: int) -> Holdings:
-        known, began_s = self._devices.get(device), time.monotonic()
+        known, began_s = self._devices.get(device), monotonic()
         if known and began_s < known.next_look_s:
             return known.holdings
         if known is None:
@@ -104,7 +104,7 @@ class DeviceTrainer(TorchTrainer):
                 log.warning("%s has no samples, so it will not train", self._names[device])
         else:
             self._read_again(device, known)
-        now_s = time.monotonic()
+        now_s = monotonic()
         known.next_look_s = now_s + max(_LOOK_EVERY_S, _IDLE_PER_LOOK * (now_s - began_s))
         if not self._is_tried and (samples := max(known.holdings.train, known.holdings.test, key=len)):
             self._try_on_device(samples)
@@ -123,6 +123,9 @@ class DeviceTrainer(TorchTrainer):
 
     def _try_on_device(self, samples: Part) -> None:
         self._try(samples)
+        if self._states and self.mergeable:  # So that a metric which cannot read the outputs fails now.
+            with self._scoring(self._initial):
+                self._states.tally([self._outputs(samples[:2])], 2)
         if self.mergeable and self._found.merges is False:
             self._score(self._initial, samples[:256])  # A metric that simply fails should say so.
             fault, remedy = (

@@ -1,5 +1,6 @@
 """A task whose data is split here: the server's validation pool, and a shard for each device."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -40,7 +41,7 @@ class SplitTrainer(TorchTrainer):
         self._try(Part(task.train, np.concatenate([shard.indices for shard in first.shards])))
         self.mergeable = bool(self._found.merges)
         # A metric is given enough samples to show a mistake of its own, and not a lack of classes.
-        self._score(self._initial, first.test[: 2 if self.mergeable else None])
+        self._score(self._initial, first.test[: 2 if self.additive else 256 if self.mergeable else None])
         self._last_scores: dict[int, Floats] = {}
 
     def _phase(self, round_number: int) -> _Phase:
@@ -65,13 +66,13 @@ class SplitTrainer(TorchTrainer):
             )
         return self._phases[classes]
 
-    def _training(self, device: int, round_number: int) -> Part:
+    def training_data(self, device: int, round_number: int) -> Part:
         return self._phase(round_number).shards[device]
 
     def _held_out(self, device: int, round_number: int, part: HeldOut, most: int | None) -> Part:
         """The server holds what is held out, so a device scores a fresh draw of its own samples."""
         shard, generator = (
-            self._training(device, round_number),
+            self.training_data(device, round_number),
             rng.generator(self._seed, "fresh", device, round_number),
         )
         return shard if most is None else shard[generator.integers(len(shard), size=most)]
@@ -83,7 +84,14 @@ class SplitTrainer(TorchTrainer):
     def validate(self, values: Vector, round_number: int, most: int | None = None) -> Score:
         generator = rng.generator(self._seed, "validation", round_number)
         pool = self._phase(round_number).validation
-        return self._score(values, pool.draw(generator, most or self._scenario.evaluation.validation_samples))
+        try:
+            return self._score(
+                values, pool.draw(generator, most or self._scenario.evaluation.validation_samples)
+            )
+        except PluginError:
+            if self.additive:
+                raise
+            return Score(math.nan, 0)  # The metric works on the test set, so this draw lacks a class.
 
     def test(self, values: Vector, round_number: int, target: float | None) -> Score | None:
         samples, misses = self._phase(round_number).test, self._scenario.evaluation.misses

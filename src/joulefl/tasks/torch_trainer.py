@@ -68,7 +68,7 @@ class TorchTrainer(Trainer):
             _require_device(scenario.evaluation.device)
 
     @abstractmethod
-    def _training(self, device: int, round_number: int) -> Part:
+    def training_data(self, device: int, round_number: int) -> Part:
         """Return a device's training data."""
 
     @abstractmethod
@@ -112,13 +112,13 @@ class TorchTrainer(Trainer):
         return self._initial
 
     def samples(self, device: int) -> int:
-        return len(self._training(device, 1))
+        return len(self.training_data(device, 1))
 
     @contextmanager
     def training(
         self, values: Vector, device: int, round_number: int, model_steps: int, sample_losses: bool = False
     ) -> Iterator[Session]:
-        samples, model = self._training(device, round_number), self._model
+        samples, model = self.training_data(device, round_number), self._model
         generator = rng.generator(self._seed, "batch", device, round_number)
         settings = self._scenario.task
         seen = model_steps * (settings.local_steps or 1) + (_EARLIER_BATCHES if settings.start_from else 0)
