@@ -1,7 +1,5 @@
 """Getting admitted: checking a device's credentials with the server, and enrolling for new ones."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
@@ -11,7 +9,6 @@ from cryptography.hazmat.primitives import hashes, serialization
 from joulefl.core.connection import ADMISSION_SERVICE, CONNECT_TIMEOUT_S, UnreachableError, dial, probe
 from joulefl.core.credentials import SERVER, TOKEN, Credentials, load_credentials, new_key, save_credentials
 from joulefl.core.errors import InputError, JouleflError
-from joulefl.core.plugins import PluginError
 
 _FINAL = (
     grpc.StatusCode.PERMISSION_DENIED,
@@ -22,26 +19,6 @@ _FINAL = (
 
 class StaleCredentialsError(InputError):
     """The server does not know these credentials, though it might enrol their holder anew."""
-
-
-class LoadingError(InputError):
-    """The device could not load its task or its data. It may later: a file can be half written."""
-
-
-@contextmanager
-def loading() -> Iterator[None]:
-    """Turn any failure into a `LoadingError` that holds only what the server may hear."""
-    try:
-        yield
-    except Exception as error:
-        raise LoadingError(public_reason(error)) from error
-
-
-def public_reason(error: Exception) -> str:
-    """Return what the server may hear of an error. A text that is not ours can quote the device's data."""
-    if isinstance(error, PluginError):
-        return error.public
-    return str(error) if isinstance(error, JouleflError) else type(error).__name__
 
 
 def check_server(address: str, credentials: Path, timeout_s: float = CONNECT_TIMEOUT_S) -> str:

@@ -13,10 +13,11 @@ from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
 from joulefl.client import flower_compat
-from joulefl.client.admission import LoadingError, StaleCredentialsError, enrol, explain, public_reason
+from joulefl.client.admission import StaleCredentialsError, enrol, explain
 from joulefl.core.connection import UnreachableError, WrongServiceError, dial, probe
 from joulefl.core.credentials import CERTIFICATE_FILE, SERVER, TOKEN, Credentials, load_credentials
-from joulefl.core.errors import JouleflError
+from joulefl.core.errors import InputError, JouleflError
+from joulefl.core.plugins import PluginError
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,10 @@ REDIAL_S = 0.5
 _REDIAL_SHARE, _MAX_REDIAL_S = 0.01, 5.0
 #: Loading costs more than dialling, and the server's round waits for it.
 _RELOAD_SHARE, _MAX_RELOAD_S = 0.5, 60.0
+
+
+class LoadingError(JouleflError):
+    """The device could not load its task or its data. It may later: a file can be half written."""
 
 
 class Device:
@@ -64,11 +69,7 @@ class Device:
                     raise  # A mistake in setting up. Once it has worked, it is the network that is wrong.
                 reason, share, most_s = str(error), _REDIAL_SHARE, _MAX_REDIAL_S
                 if isinstance(error, LoadingError):
-                    reason, share, most_s = (
-                        f"cannot load the task: {error.__cause__}",
-                        _RELOAD_SHARE,
-                        _MAX_RELOAD_S,
-                    )
+                    share, most_s = _RELOAD_SHARE, _MAX_RELOAD_S
                 elif self._joined:
                     lost_s = time.monotonic()
                     said.clear()
@@ -127,14 +128,23 @@ def _work(app: ClientApp, frames: Iterator[bytes], outbox: "SimpleQueue[bytes]")
 
 
 def answer(app: ClientApp, instruction: Message, context: Context) -> Message:
-    """Return the app's reply, or why it failed. The server decides whether the device may stay."""
+    """Return the app's reply, or why it failed. Raise `LoadingError` if joining may succeed later."""
     try:
         return app(instruction, context)
-    except LoadingError:
-        raise  # Hang up: the server would take a reply with this error as final.
     except Exception as error:
-        reason = public_reason(error)
-        # A device that cannot join gets the reason back as its refusal, and prints it then.
-        if reason != str(error) or instruction.metadata.message_type != MessageType.QUERY:
+        is_joining = instruction.metadata.message_type == MessageType.QUERY
+        if is_joining and (isinstance(error, PluginError) or not isinstance(error, InputError)):
+            # Hang up, since the server would take a reply with this error as final.
+            raise LoadingError(f"cannot load the task: {str(error) or type(error).__name__}") from error
+        if (
+            not is_joining
+        ):  # A device that cannot join gets the reason back as its refusal, and prints it then.
             log.error("Could not answer the server: %s", error, exc_info=not isinstance(error, JouleflError))
-        return Message(Error(0, reason[:400]), reply_to=instruction)
+        return Message(Error(0, _public_reason(error)[:400]), reply_to=instruction)
+
+
+def _public_reason(error: Exception) -> str:
+    """Return what the server may hear of an error. A text that is not ours can quote the device's data."""
+    if isinstance(error, PluginError):
+        return error.public
+    return str(error) if isinstance(error, JouleflError) else type(error).__name__

@@ -48,6 +48,8 @@ class Meter(ABC):
     """A counter that only grows. Someone must call `poll` every `period_s`; any thread may `read`."""
 
     period_s: float
+    lag_s = 0.0
+    """How long a change of the power may take to show."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
@@ -81,7 +83,7 @@ class PowerMeter(Meter):
         self, watts: Callable[[], float], period_s: float, now: Callable[[], float] = time.monotonic
     ) -> None:
         super().__init__(now)
-        self.period_s = period_s
+        self.period_s = self.lag_s = period_s
         self._watts = watts
         self._power_w: float | None = None
 

@@ -7,8 +7,9 @@ import threading
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
-from services import Site, free_address, lms_settings
+from services import Site, free_address, lms_settings, outcomes
 
 from joulefl.client import logs, stream
 from joulefl.client.admission import check_server
@@ -19,6 +20,17 @@ from joulefl.server.security.provision import provision
 from joulefl.server.transport.stream import StreamGrid
 
 WEEK_S = 7 * 86_400
+TASK = """
+import numpy, torch, torchmetrics, joulefl
+
+def read(folder):
+    rows = torch.from_numpy(numpy.load(folder / "rows.npy"))
+    return torch.utils.data.TensorDataset(rows, (rows[:, 0] > 0).long())
+
+def make_task():
+    loss, metric = torch.nn.CrossEntropyLoss(), torchmetrics.Accuracy("multiclass", num_classes=2)
+    return joulefl.Task(model=lambda: torch.nn.Linear(3, 2), loss=loss, metric=metric, device_data=read)
+"""
 
 
 @contextmanager
@@ -114,3 +126,26 @@ def test_a_client_outlasts_portals_and_strangers_in_the_servers_place(tmp_path):
                 client.says(said)
         site.server("--runs", tmp_path / "more")
         client.says("Joined", times=2)
+
+
+@pytest.mark.slow
+def test_a_client_joins_by_itself_once_its_data_file_is_whole(tmp_path):
+    (tmp_path / "task.py").write_text(TASK)
+    (tmp_path / "data").mkdir()
+    file = tmp_path / "data/rows.npy"
+    np.save(file, np.random.default_rng(0).normal(size=(200, 3)).astype(np.float32))
+    whole = file.read_bytes()
+    settings = {"task": {"factory": "task.py:make_task"}, "devices": {"count": 1}, "run": {"rounds": 3}}
+    with Site(tmp_path, settings) as site:
+        file.write_bytes(b"")
+        server, client = (
+            site.server(),
+            site.client("device-1", "--task", "task.py:make_task", "--data-dir", "data"),
+        )
+        client.says("cannot load the task")
+        file.write_bytes(whole[: len(whole) // 2])
+        client.says("cannot load the task", times=2)
+        file.write_bytes(whole)
+        client.ends(0, "The run has ended")
+        server.ends(0)
+        assert outcomes(site.rounds()[0]) == {"device-1": "ok"}

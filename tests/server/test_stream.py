@@ -104,7 +104,7 @@ def test_a_failed_round_is_reported_and_the_device_stays(network):
 
 
 @pytest.mark.parametrize("error", [ValueError("secret"), PluginError("task.py:3", "secret")])
-@pytest.mark.parametrize("kind", ["train", "query"])
+@pytest.mark.parametrize("kind", ["train", "query.probe"])
 def test_an_errors_text_stays_on_the_device(error, kind, caplog):
     def failing(message, context):
         raise error
