@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
@@ -14,20 +15,53 @@ from pydantic_core import ErrorDetails
 
 from joulefl.core.errors import InputError
 from joulefl.core.files import SLASH_ADVICE, read_toml, user_path
-from joulefl.core.scenario import Scenario
+from joulefl.core.scenario import Origin, Scenario
 from joulefl.core.settings.base import Section
 from joulefl.core.settings.changes import Change
-from joulefl.core.settings.network import REAL_DEFAULTS
-from joulefl.core.settings.policy import POLICY_DEFAULTS, PolicySettings
+from joulefl.core.settings.defaults import dependent_defaults
+from joulefl.core.settings.profile import PROFILES
+from joulefl.core.stored_scenario import is_stored, upgraded
+from joulefl.core.tables import Table, differing, flatten, nested
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 MAX_FILE_BYTES = 10_000_000
 
 #: Keys whose value may be a path. In a file it starts at that file; in an override, at the working folder.
-_PATH_KEYS = ("task.data_dir", "channel.trace", "devices.profile")
-_IMPORT_KEYS = ("task.factory", "policy.name", "codec.name", "channel.model")
+_PATH_KEYS = ("task.data_dir", "task.start_from", "channel.trace", "devices.profile")
+IMPORT_KEYS = ("task.factory", "policy.name", "codec.name", "channel.model")
+#: What a setting that must match a pattern should be, in words.
+_PATTERNS = {
+    "names": "a name has at most 63 letters (a to z), digits, dots, dashes or underscores, "
+    "and starts with a letter or a digit",
+    "device": "choose cpu, cuda, cuda:N or mps",
+}
 
-Table = dict[str, Any]
+
+@dataclass(frozen=True)
+class _Layers:
+    """A preset, the files that extend it and the overrides, each on top of the last."""
+
+    values: Table = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin)
+    defaulted: frozenset[str] = frozenset()
+    """If the lowest layer is a resolved scenario: the keys in it that nobody stated."""
+
+    def under(self, upper: Table, preset: str = "") -> "_Layers":
+        """Add a layer: the user's own, or a preset. Defaults and profiles follow what it sets."""
+        stale = differing(dependent_defaults(self.values), dependent_defaults(self.values | upper))
+        if "devices.names" in upper:
+            stale.add("devices.count")
+        gone, origin = self.defaulted & stale, self.origin
+        if (profile := upper.get("devices.profile")) is not None:
+            gone |= {key for key in self.defaulted if key.startswith("devices.") and key != "devices.count"}
+            names = [str(name).strip().lower().replace("_", "-") for name in _listed(profile)]
+            origin = replace(origin, profiles=tuple(name for name in names if name in PROFILES))
+        chosen = origin.chosen - gone if preset else (origin.chosen - gone).union(upper)
+        return _Layers(
+            {key: value for key, value in self.values.items() if key not in gone} | upper,
+            replace(origin, preset=preset or origin.preset, chosen=chosen),
+            self.defaulted - gone - upper.keys(),
+        )
 
 
 def load_scenario(
@@ -35,27 +69,58 @@ def load_scenario(
     overrides: Mapping[str, Any] | None = None,
     seed: int | None = None,
 ) -> Scenario:
-    """Return the scenario of a TOML file or a preset, with `overrides` ({dotted key: value}) and `seed`."""
+    """Return the scenario of a TOML file or a preset, with `overrides` ({dotted key: value}) and `seed`.
+
+    On a `Scenario`, or on the file that a run stored, overrides act as they would have on its source:
+
+    >>> load_scenario(load_scenario("mnist"), {"policy.name": "fedavg"}).optimizer.name
+    'fedavg'
+    """
     if isinstance(source, Scenario):
-        settings, source = flatten(source.model_dump(exclude_none=True)), "scenario"
+        layers, source = _resolved(source.settings(), source.origin), "scenario"
     else:
-        settings = read_settings(source)
-    settings |= flatten(overrides or {})
-    if seed is not None:
-        settings["run.seed"] = seed
-    try:
-        policy = PolicySettings(name=settings.get("policy.name", "joule")).name
-    except ValidationError:
-        policy = ""  # Reported below, with everything else.
-    settings = flatten(POLICY_DEFAULTS.get(policy, {})) | settings
-    if settings.get("network.real") is True:
-        settings = REAL_DEFAULTS | settings
+        layers = _read_layers(source)
+    layers = layers.under(flatten(overrides or {}) | ({} if seed is None else {"run.seed": seed}))
+    settings = dependent_defaults(layers.values) | layers.values
     if settings.get("task.dataset", "mnist-sample") == "mnist-sample" and settings.get("task.data_dir"):
         settings["task.dataset"] = "mnist"
+    scenario, origin = validated(settings, source), layers.origin
+    if len(_listed(settings.get("devices.profile") or ())) > len(origin.profiles):  # A file of the user's.
+        supplied = {f"devices.{name}" for name in scenario.devices.model_fields_set} - settings.keys()
+        origin = replace(origin, chosen=origin.chosen | supplied)
+    return scenario.with_origin(origin)
+
+
+def validated(settings: Table, source: str | Path) -> Scenario:
+    """Return the scenario of exactly these settings, or say what is wrong with those of `source`."""
     try:
-        return Scenario.model_validate(_nested(settings))
+        return Scenario.model_validate(nested(settings))
     except ValidationError as error:
         raise InputError(f"{source}: {_explain(error.errors()[0])}") from None
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _resolved(values: Table, origin: Origin) -> _Layers:
+    stated = origin.chosen.union(_preset_settings(origin))
+    return _Layers(values, origin, frozenset(values.keys() - stated))
+
+
+def _preset_settings(origin: Origin) -> Table:
+    return read_settings(origin.preset) if origin.preset in PRESETS else {}
+
+
+def _stored(settings: Table, source: str | Path) -> _Layers:
+    """Return the layer of a run's `scenario.toml`, in which a setting that is left out stays unset."""
+    values, origin = upgraded(settings, source)
+    plain, brought = Scenario().settings(), dependent_defaults(values)
+    values = {key: None for key in brought if plain[key] is None} | values
+    if "origin.format" in settings:  # Someone may have edited it.
+        edited = differing(values, plain | brought | _preset_settings(origin)) & values.keys()
+        origin = replace(origin, chosen=origin.chosen | edited)
+    return _resolved(values, origin)
 
 
 def parse_value(text: str) -> Any:
@@ -79,18 +144,22 @@ def parse_overrides(assignments: Iterable[str]) -> Table:
 
 def setting_keys(section: type[Section] = Scenario, prefix: str = "") -> Iterator[str]:
     """Yield the dotted key of every setting."""
-    for name, field in section.model_fields.items():
-        inner = Change if name == "changes" else field.annotation
+    for name, info in section.model_fields.items():
+        inner = Change if name == "changes" else info.annotation
         if isinstance(inner, type) and issubclass(inner, Section):
             yield from setting_keys(inner, f"{prefix}{name}.")
         else:
             yield prefix + name
 
 
-def read_settings(source: str | Path, folder: Path = Path(), children: tuple[Path, ...] = ()) -> Table:
+def read_settings(source: str | Path) -> Table:
     """Return a file's settings on top of those that it `extends`."""
-    path = PRESETS.get(source.lower()) if isinstance(source, str) else None
-    path = (path or folder / source).resolve()
+    return _read_layers(source).values
+
+
+def _read_layers(source: str | Path, folder: Path = Path(), children: tuple[Path, ...] = ()) -> _Layers:
+    preset = source.lower() if isinstance(source, str) and source.lower() in PRESETS else ""
+    path = (PRESETS[preset] if preset else folder / source).resolve()
     if path in children:
         raise InputError(f"{source}: extends itself")
     if not path.is_file():
@@ -106,45 +175,19 @@ def read_settings(source: str | Path, folder: Path = Path(), children: tuple[Pat
         anchor = partial(_anchored, key, path.parent)
         settings[key] = list(map(anchor, value)) if isinstance(value, list) else anchor(value)
     parent = settings.pop("extends", None)
-    return (
-        settings if parent is None else read_settings(str(parent), path.parent, (*children, path)) | settings
-    )
+    if parent is not None:
+        return _read_layers(str(parent), path.parent, (*children, path)).under(settings, preset)
+    return _stored(settings, source) if is_stored(settings) else _Layers().under(settings, preset)
 
 
 def _anchored(key: str, folder: Path, value: Any) -> Any:
-    if not isinstance(value, str) or not (key in _PATH_KEYS or (key in _IMPORT_KEYS and ".py:" in value)):
+    if not isinstance(value, str) or not (key in _PATH_KEYS or (key in IMPORT_KEYS and ".py:" in value)):
         return value
     path = folder / user_path(value)
     if re.search(r"[\b\t\n\f\r]", value) or (os.sep == "/" and "\\" in value and not path.exists()):
         # TOML reads the \t of "logs\trace.csv" as a tab.
         raise InputError(f"{key} = {value!r:.120}: {SLASH_ADVICE}")
     return value if key == "devices.profile" and not path.exists() else str(path)
-
-
-def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
-    """Flatten nested tables. Keys lose their letter case, except a plug-in's own options."""
-    flat: Table = {}
-    for name, value in table.items():
-        key = f"{prefix}{name}"
-        key = key if ".options." in key else key.lower().replace("-", "_")
-        new = flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value}
-        if twice := flat.keys() & new.keys():
-            raise InputError(f"{min(twice)} is set twice: letter case does not tell keys apart")
-        flat |= new
-    return flat
-
-
-def _nested(settings: Table) -> Table:
-    root: Table = {}
-    for key, value in settings.items():
-        *parents, name = key.split(".")
-        table = root
-        for depth, parent in enumerate(parents, 1):
-            table = table.setdefault(parent, {})
-            if not isinstance(table, dict):
-                raise InputError(f"{key}: {'.'.join(parents[:depth])} is a value, not a table")
-        table[name] = value
-    return root
 
 
 def _explain(error: ErrorDetails) -> str:
@@ -159,6 +202,8 @@ def _explain(error: ErrorDetails) -> str:
         nearest = children or get_close_matches(typed, same_leaf or keys, 1, cutoff=0)
         return f"unknown key {typed}. Did you mean {nearest[0]}?"
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if error["type"] == "string_pattern_mismatch":
+        message = _PATTERNS.get(key.rpartition(".")[2], message)
     if isinstance(value, dict):
         return f"{key}: {message}" if key else message
     return f"{key} = {value!r:.80}: {message}"

@@ -1,9 +1,10 @@
 """The scenario: every setting of a run, validated once."""
 
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import tomli_w
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from joulefl.core.settings.base import Section
 from joulefl.core.settings.changes import Change
@@ -15,14 +16,30 @@ from joulefl.core.settings.network import Network
 from joulefl.core.settings.policy import PolicySettings
 from joulefl.core.settings.run import Run, Targets
 from joulefl.core.settings.task import TaskSettings
+from joulefl.core.tables import Table, differing, flatten
+
+#: The format of a run's folder, and so of the scenario in it.
+FORMAT = 2
 
 #: Settings that change no round's result, and so may differ when a run is resumed.
-_OPERATIONAL: dict[str, Any] = {
-    "run": {"rounds", "stop_at_target", "reply_timeout_s", "join_timeout_s", "checkpoint_every_s"}
-    | {"slowdown", "device"},
-    "task": {"data_dir"},
-    "evaluation": {"device"},
-}
+OPERATIONAL = frozenset(
+    [f"run.{name}" for name in ("rounds", "stop_at_target", "reply_timeout_s", "join_timeout_s")]
+    + ["run.checkpoint_every_s", "run.slowdown", "run.device", "evaluation.device"]
+    + ["task.data_dir", "task.accept_changes"]
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a scenario's settings came from. It plays no part in comparing scenarios."""
+
+    preset: str = field(default="", compare=False)
+    profiles: tuple[str, ...] = field(default=(), compare=False)
+    """The built-in ones that `devices.profile` named."""
+    chosen: frozenset[str] = field(default=frozenset(), compare=False)
+    """The keys that the user set, in files of their own or as overrides."""
+    loaded: Table | None = field(default=None, compare=False, repr=False)
+    """Every setting as it was loaded, which shows what a copy has changed since."""
 
 
 class Scenario(Section):
@@ -41,6 +58,7 @@ class Scenario(Section):
     ris: Ris = Field(default_factory=Ris)
     network: Network = Field(default_factory=Network)
     changes: tuple[Change, ...] = ()
+    _origin: Origin = PrivateAttr(Origin())
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -63,10 +81,30 @@ class Scenario(Section):
         due = [c for c in self.changes if c.round <= round_number and getattr(c, name) is not None]
         return getattr(max(due, key=lambda change: change.round), name) if due else default
 
+    def settings(self) -> Table:
+        """Return every setting by its dotted key, with None for those that are unset."""
+        changes = [change.model_dump(mode="json", exclude_none=True) for change in self.changes]
+        return flatten(self.model_dump(mode="json") | {"changes": changes})
+
+    @property
+    def origin(self) -> Origin:
+        """What a program sets by a constructor or by `model_copy` counts as chosen too."""
+        known = self._origin
+        if known.loaded is None:
+            return Origin(chosen=frozenset(flatten(self.model_dump(exclude_unset=True))))
+        return replace(known, chosen=known.chosen | differing(known.loaded, self.settings()))
+
+    def with_origin(self, origin: Origin) -> Self:
+        copy = self.model_copy()
+        copy._origin = replace(origin, loaded=self.settings())
+        return copy
+
     def to_toml(self) -> str:
         """Return every setting as a file that repeats the run."""
-        return tomli_w.dumps(self.model_dump(exclude_none=True))
+        origin = self.origin
+        own = {"preset": origin.preset, "profiles": origin.profiles, "chosen": sorted(origin.chosen)}
+        return tomli_w.dumps({"origin": {"format": FORMAT} | own} | self.model_dump(exclude_none=True))
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Table:
         """Return the settings that decide a run's results."""
-        return self.model_dump(mode="json", exclude=_OPERATIONAL)
+        return {key: value for key, value in self.settings().items() if key not in OPERATIONAL}

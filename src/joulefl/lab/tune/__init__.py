@@ -18,8 +18,9 @@ from optuna.trial import FrozenTrial, TrialState
 from joulefl.core import rng
 from joulefl.core.errors import InputError, JouleflError
 from joulefl.core.files import write_atomically
-from joulefl.core.loader import flatten, load_scenario
+from joulefl.core.loader import load_scenario
 from joulefl.core.scenario import Scenario
+from joulefl.core.tables import flatten
 from joulefl.lab.tune.race import Lap, projected_j, race, total_j
 from joulefl.lab.tune.space import Space, nearest, neighbourhood, search_space
 
