@@ -11,7 +11,6 @@ from joulefl.core.loader import load_scenario
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.run import Targets
 from joulefl.server.callbacks.base import Callback, Status
-from joulefl.server.runs.folder import SCENARIO, read_scenario
 from joulefl.server.runs.record import Round
 
 log = logging.getLogger(__name__)
@@ -32,15 +31,14 @@ class TargetReload(Callback):
         self._original = load_scenario(source, overrides)
         self._last_read: Scenario | str = self._original
         self._handled: Scenario | str = self._original
-        self._targets: dict[str, Any] = {}
+        self._targets = self._original.targets
 
     def start(self, status: Status) -> Targets:
-        """Apply what was edited while the run was stopped, without undoing its past `changes`."""
+        """Drop live edits that were taken back while the run was stopped, but not its past `changes`."""
         scenario = status.scenario
         past = (change for change in scenario.changes if change.round <= status.totals.rounds)
         scheduled = {name for change in past for name in change.model_dump(exclude_none=True)}
-        self._targets = status.targets.model_dump() | scenario.targets.model_dump(include=scheduled)
-        return self._apply(status, self._original)
+        return status.targets.model_copy(update={n: v for n, v in scenario.targets if n not in scheduled})
 
     def after_round(self, status: Status, record: Round) -> Targets | None:
         if time.monotonic() - self._read_at < self._every_s:
@@ -65,18 +63,9 @@ class TargetReload(Callback):
             return str(error)
 
     def _apply(self, status: Status, scenario: Scenario) -> Targets:
-        edits = {name: value for name, value in scenario.targets if value != self._targets[name]}
-        self._targets |= edits
-        for name, value in edits.items():
-            log.info("targets.%s is %s from round %d on", name, value, status.totals.rounds + 1)
+        edits = {name: value for name, value in scenario.targets if value != getattr(self._targets, name)}
+        self._targets = scenario.targets
         return status.targets.model_copy(update=edits)
-
-
-def resumed(scenario: Scenario, folder: Path) -> Scenario:
-    """Return `scenario` with the targets that the run in `folder` began with, so that it can be resumed."""
-    if not (folder / SCENARIO).is_file():
-        return scenario
-    return _with_targets_of(read_scenario(folder), scenario)
 
 
 def _with_targets_of(donor: Scenario, scenario: Scenario) -> Scenario:

@@ -1,131 +1,129 @@
-"""The run folder on disk: one writer at a time, atomic files, and a log that a resume can cut back."""
+"""The run folder on disk: one writer at a time, and nothing deleted before its replacement exists.
+
+Nothing here imports or runs what a folder names.
+"""
 
 import codecs
 import json
-import os
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import msgspec
+import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 from pydantic_core import to_json
-from safetensors import SafetensorError
-from safetensors.numpy import save
 
 from joulefl.core.errors import InputError
-from joulefl.core.files import naming_errors, write_atomically
-from joulefl.core.loader import flatten, load_scenario
-from joulefl.core.records import State
-from joulefl.core.scenario import Scenario
-from joulefl.core.state import read_states, states_to_bytes
+from joulefl.core.files import is_full_disk, read_toml, write_atomically
+from joulefl.core.loader import MAX_FILE_BYTES, validated
+from joulefl.core.records import State, Vector
+from joulefl.core.scenario import FORMAT, Origin, Scenario
+from joulefl.core.state import checksum_matches, states_to_bytes, with_checksum
+from joulefl.core.stored_scenario import require_known_format, upgraded
+from joulefl.core.tables import flatten
+from joulefl.server.runs.checkpoints import CHECKPOINT, Checkpoints, DamagedRunError
+from joulefl.server.runs.migration import upgraded_states
 from joulefl.server.runs.record import Round, Summary
+from joulefl.server.runs.resume import continued, require_own_checkpoint, require_same_content
+from joulefl.server.runs.round_log import RoundLog
 
-#: The format of the run folder and of its checkpoint.
-FORMAT = 1
-SCENARIO, ROUNDS, SUMMARY = "scenario.toml", "rounds.jsonl", "summary.json"
-MODEL, CHECKPOINT, REPORT = "model.safetensors", "checkpoint.safetensors", "report.html"
+SCENARIO, IDENTITY, ROUNDS, SUMMARY = "scenario.toml", "identity.json", "rounds.jsonl", "summary.json"
+MODEL, REPORT = "model.safetensors", "report.html"
 _LOCK = ".lock"
 
 
 class RunFolder:
-    """A run's folder. Making one checks that the run may use it, and writes nothing."""
+    """A run's folder. Making one checks that the run may use it. Nothing in it changes before `begin`.
 
-    def __init__(self, path: Path, scenario: Scenario, resume: bool) -> None:
-        self.path, self._scenario, self._resume = path, scenario, resume
+    A method that fails for want of room can be called again.
+    """
+
+    def __init__(self, path: Path, asked: Scenario, resume: bool) -> None:
+        self.path, self._asked, self._resume = path, asked, resume
+        self.scenario = self._check()
+        """The one to run: for a resume, the stored one."""
         self._lock = FileLock(path / _LOCK, blocking=False, thread_local=False)
-        self._log: IO[bytes] | None = None
-        self._check()
+        self._checkpoints = Checkpoints(path)
+        self._log: RoundLog | None = None
+        self._log_state: State | None = None
 
-    def _check(self) -> None:
+    def _check(self) -> Scenario:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, not a folder")
         names = {entry.name for entry in self.path.glob("*")} - {_LOCK, f".{SCENARIO}.part"}
-        if names and not (self._resume and SCENARIO in names):
+        if not names:
+            return self._asked
+        if not (self._resume and SCENARIO in names):
             advice = "add --resume to continue that run, or " if SCENARIO in names else ""
             raise InputError(f"{self.path} is not empty: {advice}choose another folder")
-        if names:
-            self._require_same(read_scenario(self.path).identity())
+        return continued(read_scenario(self.path, self._asked.origin), self._asked, self.path)
 
-    def _require_same(self, identity: dict[str, Any]) -> None:
-        stored, asked = flatten(identity), flatten(self._scenario.identity())
-        for key in sorted(stored.keys() & asked.keys()):
-            if stored[key] != asked[key]:
-                raise InputError(
-                    f"{self.path} holds a run of another scenario: "
-                    f"its {key} is {stored[key]}, not {asked[key]}"
-                )
-
-    def open(self) -> dict[str, State] | None:
-        """Take the folder, and return its checkpoint if it has one. The log is cut back to that point."""
+    def open(self, identity: dict[str, str]) -> dict[str, State] | None:
+        """Take the folder for the task of this `identity`, and return its checkpoint if it has one."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
         except Timeout:
             raise InputError(f"{self.path} is in use by another run: choose another folder") from None
         except OSError as error:
+            if is_full_disk(error):
+                raise
             raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
         try:
             self._check()  # Another run may have come and gone since the first check.
-            states = self._read_checkpoint() if (self.path / CHECKPOINT).exists() else None
-            log = self.path / ROUNDS
-            size, kept = (
-                log.stat().st_size if log.exists() else 0,
-                states["folder"]["log_bytes"] if states else 0,
-            )
-            if size and not states:
-                raise InputError(f"{self.path} cannot be resumed: it has no {CHECKPOINT}")
-            if size < kept:
-                raise InputError(f"{log} is shorter than its checkpoint says: it was cut or edited")
-            write_atomically(self.path / SCENARIO, self._scenario.to_toml().encode())
-            self._log = log.open("ab")
-            self._log.truncate(kept)
-            self._log.seek(kept)
+            states = self.stored_states(identity)
         except BaseException:
             self.close()
             raise
+        self._log_state = states and states["log"]
         return states
 
-    def _read_checkpoint(self) -> dict[str, State]:
-        path = self.path / CHECKPOINT
-        try:
-            states = read_states(path)
-            _require_known_format(path, states["folder"]["format"])
-            self._require_same(states["folder"]["scenario"])
-        except (SafetensorError, KeyError, TypeError, json.JSONDecodeError):
-            raise InputError(f"{path} is damaged, or is not a joulefl checkpoint") from None
+    def stored_states(self, identity: dict[str, str], arrays: bool = True) -> dict[str, State] | None:
+        """Return the checkpoint's states, having checked that they are of this scenario and task."""
+        if not self.scenario.task.accept_changes:
+            require_same_content(read_identity(self.path), identity, self.path)
+        if states := self._checkpoints.read(arrays):
+            states = upgraded_states(states)
+            require_own_checkpoint(states["folder"]["scenario"], self.scenario, self.path)
+        elif (self.path / ROUNDS).exists() and (self.path / ROUNDS).stat().st_size:
+            raise DamagedRunError(f"{self.path} cannot be resumed: it has no {CHECKPOINT}")
         return states
+
+    def begin(self, identity: dict[str, str]) -> None:
+        """Store what is about to run, and cut the log back to the checkpoint."""
+        write_atomically(self.path / SCENARIO, self.scenario.to_toml().encode())
+        write_atomically(self.path / IDENTITY, to_json(identity, indent=2) + b"\n")
+        self._log = RoundLog(self.path / ROUNDS, self._log_state)
 
     def append(self, record: Round) -> None:
         assert self._log is not None
-        with naming_errors(self._log.name):
-            self._log.write(msgspec.json.encode(record) + b"\n")
-            self._log.flush()
+        self._log.append(msgspec.json.encode(record) + b"\n", record.round)
 
-    def checkpoint(self, states: dict[str, State]) -> None:
-        """Store the state that belongs to the log as it now stands."""
+    def snapshot(self, states: dict[str, State]) -> bytearray:
+        """Return the checkpoint of the states that belong to the log as it now stands."""
         assert self._log is not None
-        with naming_errors(self._log.name):
-            os.fsync(self._log.fileno())
-        own = {"format": FORMAT, "log_bytes": self._log.tell(), "scenario": self._scenario.identity()}
-        write_atomically(self.path / CHECKPOINT, states_to_bytes(states | {"folder": own}))
+        own = {"format": FORMAT, "scenario": self.scenario.identity()}
+        return states_to_bytes(states | {"folder": own, "log": self._log.state()})
 
-    def mark_unfinished(self) -> None:
-        (self.path / SUMMARY).unlink(missing_ok=True)
+    def checkpoint(self, snapshot: bytearray) -> None:
+        assert self._log is not None
+        self._log.sync()
+        self._checkpoints.write(snapshot)
 
-    def finish(self, summary: Summary, tensors: dict[str, NDArray[Any]]) -> None:
-        """Write the model, then the summary, whose presence says that the run is whole."""
-        write_atomically(self.path / MODEL, save(tensors))
+    def finish(self, summary: Summary, tensors: dict[str, NDArray[Any]] | None) -> None:
+        """Write the model, unless the stored one stays, and then the summary."""
+        if tensors is not None:
+            write_atomically(self.path / MODEL, with_checksum(tensors))
         write_atomically(self.path / SUMMARY, to_json(summary, indent=2, inf_nan_mode="null") + b"\n")
 
     def close(self) -> None:
         if self._log is not None:
-            with suppress(OSError):  # Every line was flushed, so this only repeats the error of a full disk.
-                self._log.close()
+            self._log.close()
         self._lock.release()
 
 
@@ -135,35 +133,82 @@ def new_folder(parent: Path, label: str) -> Path:
 
 
 def latest_folder(parent: Path, scenario: Scenario) -> Path:
-    """Return the folder under `parent` in which this scenario was last run."""
-    for file in sorted(parent.glob(f"*/{SCENARIO}"), key=lambda file: file.stat().st_mtime, reverse=True):
-        with suppress(InputError):
-            return RunFolder(file.parent, scenario, resume=True).path
+    """Return the folder under `parent` in which this scenario was last run, if possible to these targets."""
+    files = sorted(parent.glob(f"*/{SCENARIO}"), key=lambda file: file.stat().st_mtime, reverse=True)
+    for same_targets in (True, False):
+        for folder in (file.parent for file in files):
+            with suppress(InputError):
+                continued(read_scenario(folder, scenario.origin), scenario, folder, same_targets)
+                return folder
     raise InputError(f"{parent} holds no run of this scenario to resume: name its folder with --out")
 
 
-def _require_known_format(path: Path, number: int) -> None:
-    if number > FORMAT:
-        raise InputError(f"{path} has format {number}, from a newer joulefl: upgrade to open it")
-
-
-def read_scenario(folder: Path) -> Scenario:
-    if not (folder / SCENARIO).is_file():
+def read_scenario(folder: Path, like: Origin | None = None) -> Scenario:
+    """Return a run's settings. No other file is opened. Format 1 is taken to have started `like` this."""
+    path = folder / SCENARIO
+    if not path.is_file():
         raise InputError(f"{folder} is not a run folder: it has no {SCENARIO}")
-    return load_scenario(folder / SCENARIO)
+    try:
+        stored = flatten(read_toml(path, "scenario file", MAX_FILE_BYTES))
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    stored.pop("devices.profile", None)
+    settings, origin = upgraded(stored, path, like)
+    return validated(settings, path).with_origin(origin)
+
+
+def read_identity(folder: Path) -> dict[str, str]:
+    """Return the digests of a run's task and files. Format 1 kept none."""
+    path = folder / IDENTITY
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, str]) if path.exists() else {}
+    except ValueError:
+        raise InputError(f"{path} is damaged: delete it, and the task is taken on trust") from None
 
 
 def read_summary(folder: Path) -> Summary | None:
-    """Return a run's summary, or None if the run has not finished."""
+    """Return the summary of a run's last finish, or None. It stays while the run is being extended."""
     path = folder / SUMMARY
     if not path.exists():
         return None
     try:
         summary: Summary = json.loads(path.read_bytes())
-        _require_known_format(path, summary["format"])
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+        require_known_format(path, summary["format"])
+        int(summary["rounds"])
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} is damaged: `joulefl run --resume` writes it again") from None
     return summary
+
+
+def is_finished(folder: Path) -> bool:
+    """Return whether a run has a summary, and has played no round since."""
+    summary = read_summary(folder)
+    with suppress(DamagedRunError):
+        if summary and (states := Checkpoints(folder).read(arrays=False)):
+            return bool(states["totals"]["rounds"] <= summary["rounds"])
+    return summary is not None
+
+
+def model_path(folder: Path) -> Path | None:
+    """Return the file of the model that was scored, once it is checked, or None if the run never finished."""
+    path = folder / MODEL
+    if not (summary := read_summary(folder)):
+        return None
+    matches = path.is_file() and checksum_matches(path)
+    if matches is False or (matches is None and summary["format"] > 1):
+        raise InputError(f"{path} is missing or damaged: --resume writes it again")
+    return path
+
+
+def read_scored_values(folder: Path) -> tuple[Vector, int]:
+    """Return the model that a run would keep if it ended at its checkpoint, and the steps that it took."""
+    states = Checkpoints(folder).read()
+    if states is None:
+        raise InputError(f"{folder} holds no model yet: it has no {CHECKPOINT}")
+    model = upgraded_states(states)["model"]
+    return np.concatenate([model["average"], model["buffers"]]), model["steps"]
 
 
 def read_rounds(folder: Path) -> Iterator[Round]:

@@ -7,9 +7,8 @@ import numpy as np
 
 from joulefl.core.metric import Metric
 from joulefl.core.records import State
-from joulefl.core.scenario import Scenario
+from joulefl.core.scenario import FORMAT, Scenario
 from joulefl.core.settings.run import Targets
-from joulefl.server.runs.folder import FORMAT
 from joulefl.server.runs.record import Round, Summary
 
 _LATENCY_TOLERANCE = 1.05

@@ -1,6 +1,5 @@
 """The `joulefl` command."""
 
-import errno
 import logging
 import sys
 
@@ -8,6 +7,13 @@ import typer
 
 from joulefl.commands import devices, experiments, figures, runs, services, tune
 from joulefl.core.errors import JouleflError
+from joulefl.core.files import is_full_disk
+from joulefl.core.plugins import is_out_of_memory
+
+_OUT_OF_MEMORY = (
+    "out of memory. A run holds about a dozen copies of the model: "
+    "try a smaller one, fewer devices, or a machine with more memory"
+)
 
 app = typer.Typer(
     help="Federated learning that reaches an accuracy target in time, on the least energy.",
@@ -33,11 +39,16 @@ def main() -> None:
     except OSError as error:
         print(f"joulefl: {_explain(error)}", file=sys.stderr)
         sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print(f"joulefl: {_OUT_OF_MEMORY}", file=sys.stderr)
+        sys.exit(1)
 
 
 def _explain(error: OSError) -> str:
     """Say what failed. For a full disk, say how to go on: a command notes the options that it then needs."""
     text = f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
-    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+    if not is_full_disk(error):
         return text
     return " ".join([f"{text}. Make room, then repeat the command", *getattr(error, "__notes__", ())])

@@ -54,7 +54,7 @@ def test_a_log_that_cannot_grow_is_named(tmp_path, monkeypatch):
 
     def append(folder, line, original=RunFolder.append):
         with open("/dev/full", "wb") as full:  # noqa: PTH123
-            os.dup2(full.fileno(), folder._log.fileno())
+            os.dup2(full.fileno(), folder._log._file.fileno())
         original(folder, line)
 
     with monkeypatch.context() as patch:

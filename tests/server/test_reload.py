@@ -7,7 +7,7 @@ from services import lms_settings
 import joulefl
 from joulefl.core.loader import load_scenario
 from joulefl.server.callbacks.base import Callback
-from joulefl.server.callbacks.reload import TargetReload, resumed
+from joulefl.server.callbacks.reload import TargetReload
 from joulefl.server.runs.restart import next_run
 
 
@@ -38,9 +38,9 @@ class Editor(Callback):
             raise edit
 
 
-def limits(file, edits, overrides=None, scenario=None, **options):
+def limits(file, edits, overrides=None, **options):
     callbacks = [Editor(file, edits), TargetReload(file, overrides, every_s=0)]
-    result = joulefl.run(scenario or file, overrides=overrides, callbacks=callbacks, report=False, **options)
+    result = joulefl.run(file, overrides=overrides, callbacks=callbacks, report=False, **options)
     return [line["latency_limit_s"] for line in result.rounds]
 
 
@@ -77,11 +77,7 @@ def test_a_resume_takes_targets_that_were_edited_before_or_during_the_pause(file
     with pytest.raises(KeyboardInterrupt):
         limits(file, {1: text(0.2), 5: KeyboardInterrupt}, out=tmp_path / "run")
     file.write_text(text(0.05))
-    scenario = resumed(load_scenario(file), tmp_path / "run")
-    assert (
-        limits(file, {}, scenario=scenario, out=tmp_path / "run", resume=True)
-        == [0.05] * 2 + [0.2] * 3 + [0.05] * 5
-    )
+    assert limits(file, {}, out=tmp_path / "run", resume=True) == [0.05] * 2 + [0.2] * 3 + [0.05] * 5
 
 
 def test_a_resume_does_not_undo_a_scheduled_change(file, tmp_path):
@@ -93,14 +89,14 @@ def test_a_resume_does_not_undo_a_scheduled_change(file, tmp_path):
 
 def test_the_next_run_resumes_only_an_unfinished_run_of_the_same_scenario(file, tmp_path):
     runs, first = tmp_path / "runs", load_scenario(file)
-    assert next_run(first, runs) == (first, runs / "run-0001", False)
+    assert next_run(first, runs) == (runs / "run-0001", False)
     with pytest.raises(KeyboardInterrupt):
         limits(file, {5: KeyboardInterrupt}, out=runs / "run-0001")
     (runs / "run-notes").mkdir()
 
-    assert next_run(load_scenario(file, {"targets.latency_s": 0.2}), runs) == (first, runs / "run-0001", True)
+    assert next_run(load_scenario(file, {"targets.latency_s": 0.2}), runs) == (runs / "run-0001", True)
     larger = load_scenario(file, {"devices.count": 3})
-    assert next_run(larger, runs) == (larger, runs / "run-0002", False)
+    assert next_run(larger, runs) == (runs / "run-0002", False)
 
     limits(file, {}, out=runs / "run-0001", resume=True)
-    assert next_run(first, runs) == (first, runs / "run-0002", False)
+    assert next_run(first, runs) == (runs / "run-0002", False)

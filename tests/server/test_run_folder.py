@@ -88,7 +88,7 @@ def test_a_run_never_touches_another_runs_folder(tmp_path):
     with pytest.raises(joulefl.InputError, match=r"devices\.count is 9, not 4"):
         run(LMS, {"devices.count": 4}, out=tmp_path, resume=True)
     holder = RunFolder(tmp_path, load_scenario("mnist", LMS), resume=True)
-    holder.open()
+    holder.open({})
     with pytest.raises(joulefl.InputError, match="in use by another run"):
         run(LMS, out=tmp_path, resume=True)
     holder.close()
@@ -103,6 +103,7 @@ def test_a_foreign_or_damaged_checkpoint_is_refused_and_the_log_is_kept(tmp_path
     run(LMS, out=tmp_path / "a")
     run(LMS, seed=1, out=tmp_path / "b")
     before, foreign = results(tmp_path / "a"), (tmp_path / "b" / "checkpoint.safetensors").read_bytes()
+    (tmp_path / "a" / "checkpoint-previous.safetensors").unlink()
     for content, message in ((foreign, "another scenario"), (foreign[:-9], "damaged"), (b"", "damaged")):
         (tmp_path / "a" / "checkpoint.safetensors").write_bytes(content)
         with pytest.raises(joulefl.InputError, match=message):

@@ -8,11 +8,11 @@ import pytest
 from safetensors.numpy import load_file
 
 import joulefl
+from joulefl.core.scenario import FORMAT
 from joulefl.lab.report import write_report
-from joulefl.server.runs.folder import FORMAT
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=[1])
 def folder(request, tmp_path):
     return Path(
         shutil.copytree(

@@ -51,13 +51,26 @@ def run(
 
 @app.command()
 def init(
-    preset: Annotated[str, typer.Argument(help="The preset to start from.")] = "mnist",
+    preset: Annotated[str | None, typer.Argument(help="The preset to start from. Default: mnist.")] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = Path("scenario.toml"),
+    task: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.py", help="Also write a task of your own, for the scenario to run."),
+    ] = None,
 ) -> None:
     """Write a commented scenario file to start from."""
     from joulefl.core.describe import commented_scenario
+    from joulefl.tasks.template import write_project
 
-    text = commented_scenario(preset)
+    if task:
+        if preset:
+            raise InputError(
+                f"--task writes a scenario of its own: leave out {preset}, and put it in `extends`"
+            )
+        write_project(task, out)
+        typer.echo(f"Wrote {task} and {out}. Edit them, then: joulefl run {out}")
+        return
+    text = commented_scenario(preset or "mnist")
     if out.exists():
         raise InputError(f"{out} exists already: name another file with --out")
     try:

@@ -127,15 +127,14 @@ def server(
     from joulefl.lab.served import serve
     from joulefl.server.callbacks.base import Callback
     from joulefl.server.callbacks.console import ProgressBar, describe
-    from joulefl.server.callbacks.reload import TargetReload, resumed
+    from joulefl.server.callbacks.reload import TargetReload
     from joulefl.server.runs.folder import latest_folder, new_folder
     from joulefl.server.runs.restart import next_run
 
     if runs:
-        loaded, out, resume = next_run(loaded, runs)
+        out, resume = next_run(loaded, runs)
     elif resume:
         out = out or latest_folder(Path("runs"), loaded)
-        loaded = resumed(loaded, out)
     out = out or new_folder(Path("runs"), Path(scenario).stem)
     callbacks: list[Callback] = [TargetReload(scenario, parse_overrides(assignments or ()))]
     stop_on_sigterm()

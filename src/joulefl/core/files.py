@@ -1,5 +1,6 @@
 """The files that a user names, and writing files safely."""
 
+import errno
 import os
 import re
 import tomllib
@@ -59,8 +60,15 @@ def naming_errors(path: str | Path) -> Iterator[None]:
         raise
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
-    """Replace a file so that a crash or a full disk leaves either the old content or the new."""
+def is_full_disk(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def write_atomically(path: Path, data: bytes | bytearray, mode: int = 0o666, old: Path | None = None) -> None:
+    """Replace a file so that a crash or a full disk leaves either the old content or the new.
+
+    Given `old`, the file that is replaced moves there.
+    """
     part = path.with_name(f".{path.name}.part")
     with naming_errors(path):
         try:
@@ -69,6 +77,8 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
+            if old and path.exists():
+                path.replace(old)
             part.replace(path)
         finally:
             part.unlink(missing_ok=True)

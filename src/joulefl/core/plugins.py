@@ -8,7 +8,7 @@ import traceback
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,6 +18,9 @@ from joulefl.core.files import user_path
 
 #: The top-level modules that were named, which count as the user's even where they are installed.
 _named: set[str] = set()
+#: Each file that was run: its module, and the text that it and its neighbours then had.
+_files: dict[Path, tuple[ModuleType, dict[Path, bytes | None]]] = {}
+_held: ContextVar[dict[Path, ModuleType] | None] = ContextVar("held", default=None)
 
 
 class PluginError(InputError):
@@ -52,6 +55,30 @@ def load_object(path: str) -> Any:
 
 
 @contextmanager
+def read_once(files: dict[Path, ModuleType]) -> Iterator[None]:
+    """Keep each file that is loaded in `files`, and never look at it again: an edit must not end a run."""
+    token = _held.set(files)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell a failed allocation, which torch and `threading` report as a RuntimeError."""
+    signs = (
+        "can't allocate memory",
+        "not enough memory",
+        "out of memory",
+        "bad_alloc",
+        "can't start new thread",
+    )
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
+
+
+@contextmanager
 def blame(what: str, otherwise: str = "") -> Iterator[None]:
     """Turn an exception into a `PluginError` that names the user's deepest line, or else `otherwise`."""
     try:
@@ -59,6 +86,8 @@ def blame(what: str, otherwise: str = "") -> Iterator[None]:
     except JouleflError:
         raise
     except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):
+            raise MemoryError(str(error)) from error
         lines = [
             (frame.f_code.co_filename, line)
             for frame, line in traceback.walk_tb(error.__traceback__)
@@ -110,13 +139,49 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    path = user_path(path).resolve()
-    if not path.is_file():
+    path, held = user_path(path).resolve(), _held.get()
+    if held is None:
+        return _current(path)
+    if path not in held:
+        held[path] = _current(path)
+    return held[path]
+
+
+def _current(path: Path) -> ModuleType:
+    """Return a file's module, made anew if the file, or one that it imports beside it, has changed."""
+    if (text := _text(path)) is None:
         raise InputError(f"{path}: no such file")
-    return _run_file(path, path.read_bytes())
+    module, texts = _files.get(path, (None, {}))
+    if module and all(_text(file) == old for file, old in texts.items()):
+        return module
+    for name, file in _imported_beside(path).items():
+        if file in texts:
+            del sys.modules[name]
+    before = _imported_beside(path).keys()
+    module = _run_file(path, text)
+    new = [file for name, file in _imported_beside(path).items() if name not in before]
+    _files[path] = module, {file: _text(file) for file in [*texts, *new]} | {path: text}
+    return module
 
 
-@cache
+def _text(file: Path) -> bytes | None:
+    return file.read_bytes() if file.is_file() else None
+
+
+def _imported_beside(path: Path) -> dict[str, Path]:
+    """Return the files of the modules that were found in the folder of `path`, by their names."""
+    beside = {entry.stem for entry in path.parent.glob("*")} - {"joulefl"}
+    modules = {
+        name: module for name, module in sys.modules.copy().items() if name.partition(".")[0] in beside
+    }
+    files = {name: Path(getattr(module, "__file__", None) or "") for name, module in modules.items()}
+    return {
+        name: file
+        for name, file in files.items()
+        if file.suffix == ".py" and file.is_relative_to(path.parent) and _is_users(name, str(file))
+    }
+
+
 def _run_file(path: Path, text: bytes) -> ModuleType:
     module = ModuleType(f"joulefl_plugin_{zlib.crc32(bytes(path)):08x}")
     module.__file__ = str(path)

@@ -1,6 +1,7 @@
 """Many runs in parallel. Finished ones are kept, and unfinished ones resumed."""
 
 import logging
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,12 +12,15 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from joulefl.core.errors import InputError, JouleflError
+from joulefl.core.errors import JouleflError
 from joulefl.core.files import write_atomically
 from joulefl.core.scenario import Scenario
 from joulefl.lab.workers import Workers, open_workers
 from joulefl.server.runs import folder as run_folder
+from joulefl.server.runs.checkpoints import CHECKPOINT, PREVIOUS
 from joulefl.server.runs.record import Summary
+from joulefl.server.runs.resume import OtherRunError, continued, require_same_content, run_identity
+from joulefl.tasks import make_trainer
 
 if TYPE_CHECKING:
     from joulefl.lab.simulation import Result
@@ -43,27 +47,79 @@ def run_many(
         return run_on(workers, runs, extract)
 
 
-def kept_summary(scenario: Scenario, folder: Path) -> Summary | None:
-    """Return the summary in a folder if it needs no more work. A folder of another scenario is refused."""
+def as_stored(scenario: Scenario, folder: Path) -> Scenario:
+    """Return the scenario under the settings of the run in `folder`. One of another scenario is refused."""
     run_folder.RunFolder(folder, scenario, resume=True)
     if not (folder / run_folder.SCENARIO).exists():
-        return None
-    stored, asked = run_folder.read_scenario(folder).run, scenario.run
-    if (
-        asked.rounds < stored.rounds or asked.stop_at_target != stored.stop_at_target
-    ):  # More rounds extend it.
-        raise InputError(
-            f"{folder} holds a run of another scenario: its run.rounds is {stored.rounds} "
-            f"and its run.stop_at_target is {stored.stop_at_target}"
+        return scenario
+    stored = run_folder.read_scenario(folder, scenario.origin)
+    scenario = continued(stored, scenario, folder, same_targets=True)
+    was, now = stored.run, scenario.run
+    if _most_rounds(scenario) < _most_rounds(stored) or now.stop_at_target != was.stop_at_target:
+        raise OtherRunError(
+            f"{folder} holds a run of another scenario: its run.rounds is {was.rounds} "
+            f"and its run.stop_at_target is {was.stop_at_target}"
         )
+    return scenario
+
+
+def _most_rounds(scenario: Scenario) -> float:
+    return scenario.run.rounds or math.inf
+
+
+def kept_summary(scenario: Scenario, folder: Path) -> Summary | None:
+    """Return the summary in a folder if it needs no more work. More rounds extend a run that they ended."""
+    most_rounds = _most_rounds(as_stored(scenario, folder))
+    if not run_folder.is_finished(folder):
+        return None
     summary = run_folder.read_summary(folder)
-    if summary and (summary["rounds"] >= asked.rounds or (asked.stop_at_target and summary["reached"])):
-        return summary
-    return None
+    assert summary is not None
+    stored = run_folder.read_scenario(folder)
+    cut_short = summary["rounds"] >= _most_rounds(stored) and not (
+        stored.run.stop_at_target and summary["reached"]
+    )
+    return None if cut_short and summary["rounds"] < most_rounds else summary
 
 
-def run_on(workers: Workers, runs: Sequence[Run], extract: Extract | None = None) -> list[Any]:
-    """Do `run_many` on workers that are open. A run that fails in a folder does not stop the others."""
+def require_same_tasks(workers: Workers, runs: Sequence[Run]) -> None:
+    """Refuse the folders whose task, data, plug-ins or trace were not what the runs name now."""
+    groups: dict[str, list[tuple[Scenario, Path]]] = {}
+    for scenario, folder in runs:
+        if folder and (folder / run_folder.SCENARIO).exists() and not scenario.task.accept_changes:
+            stored = as_stored(scenario, folder)
+            _require_same_data_dir(stored, folder)
+            groups.setdefault(repr(stored.identity() | {"run.seed": stored.task.data_dir}), []).append(
+                (stored, folder)
+            )
+    alike = [group for group in groups.values() if any(run_folder.read_identity(f) for _, f in group)]
+    for index, identity in workers.each(_identity, [group[0][0] for group in alike]):
+        for scenario, folder in alike[index]:
+            stored_identity = run_folder.read_identity(folder)
+            if scenario.run.seed != alike[index][0][0].run.seed:
+                stored_identity.pop("weights", None)  # One seed's show as much as every seed's.
+            require_same_content(stored_identity, identity, folder, may_grow=False)
+
+
+def _identity(scenario: Scenario) -> dict[str, str]:
+    return run_identity(scenario, make_trainer(scenario).identity)
+
+
+def _require_same_data_dir(scenario: Scenario, folder: Path) -> None:
+    """Format 1 kept no digest of its data. Another folder is taken for the same only if the first is gone."""
+    was, now = run_folder.read_scenario(folder).task.data_dir, scenario.task.data_dir
+    if was != now and (was is None or Path(was).exists()) and not run_folder.read_identity(folder):
+        raise OtherRunError(f"{folder} holds a run on other data: its task.data_dir is {was}, not {now}")
+
+
+def run_on(
+    workers: Workers, runs: Sequence[Run], extract: Extract | None = None, checked: bool = False
+) -> list[Any]:
+    """Do `run_many` on workers that are open. A run that fails in a folder does not stop the others.
+
+    With `checked`, the caller has called `require_same_tasks`.
+    """
+    if not checked:
+        require_same_tasks(workers, runs)
     results: list[Any] = [folder and kept_summary(scenario, folder) for scenario, folder in runs]
     left = [index for index, summary in enumerate(results) if extract or not summary]
     if len(left) < len(runs):
@@ -126,7 +182,15 @@ def _run(scenario: Scenario, folder: Path | None, extract: Extract | None) -> An
 
 
 #: A run's files, in an order that leaves a folder fit to resume wherever writing them over it stops.
-_NAMES = (run_folder.SCENARIO, run_folder.ROUNDS, run_folder.CHECKPOINT, run_folder.MODEL, run_folder.SUMMARY)
+_NAMES = (
+    run_folder.SCENARIO,
+    run_folder.IDENTITY,
+    run_folder.ROUNDS,
+    PREVIOUS,
+    CHECKPOINT,
+    run_folder.MODEL,
+    run_folder.SUMMARY,
+)
 
 
 def _pack(folder: Path) -> _Files:

@@ -11,6 +11,7 @@ from joulefl.core.scenario import Scenario
 from joulefl.server.callbacks.base import Callback
 from joulefl.server.loop import RunLoop
 from joulefl.server.runs.record import Summary
+from joulefl.server.runs.recorder import until_there_is_room
 from joulefl.server.transport.stream import StreamGrid
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,8 @@ def serve(
     """
     with ExitStack() as stack:
         remote = stack.enter_context(closing(RemoteEmulator(emulator, credentials))) if emulator else None
-        job = RunLoop(scenario, out, resume, remote)
+        job = RunLoop(scenario, out, resume, remote, deployed=True)
+        scenario = job.strategy.scenario
         layout, names = job.strategy.trainer.layout, scenario.devices.all_names
         grid = StreamGrid(
             address, credentials, names, layout.weights + layout.buffers, scenario.run.reply_timeout_s
@@ -44,5 +46,5 @@ def serve(
 
             from joulefl.lab.report import write_report  # Its libraries need not sit in memory all run.
 
-            write_report(out)
+            until_there_is_room(write_report, out)
     return summary

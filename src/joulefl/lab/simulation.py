@@ -68,7 +68,10 @@ def run(
     if scenario.network.real:
         raise InputError("network.real needs real devices: use `joulefl server` and `joulefl client`")
     folder, keep = None if out is None else Path(out).absolute(), _Keep()
-    with RunLoop(scenario, folder, resume) as job, simulated_devices(scenario, job.strategy.trainer) as grid:
+    with (
+        RunLoop(scenario, folder, resume) as job,
+        simulated_devices(job.strategy.scenario, job.strategy.trainer) as grid,
+    ):
         summary = job.run(grid, callbacks if folder else [*callbacks, keep])
         if folder and report:
             from joulefl.lab.report import write_report

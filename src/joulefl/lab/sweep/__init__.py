@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from filelock import FileLock, Timeout
 from joulefl.core.errors import InputError
 from joulefl.core.files import write_atomically
 from joulefl.core.scenario import Scenario
-from joulefl.lab.batch import kept_summary, run_on
+from joulefl.lab.batch import Run, as_stored, kept_summary, require_same_tasks, run_on
 from joulefl.lab.sweep.plan import MANIFEST, POLICY, Plan, make_plan, with_seed
 from joulefl.lab.sweep.results import Results, read_results
 from joulefl.lab.workers import open_workers
@@ -62,10 +63,12 @@ def run_plan(plan: Plan, out: Path, jobs: int | None = None, ray: str | None = N
     """Check the folder, the data and the plug-ins, and only then write and run anything."""
     if any(scenario.network.real for scenario in plan.scenarios):
         raise InputError("network.real needs real devices, and a comparison or a sweep only simulates")
-    _check_folder(plan, out)
+    _check_folder(out)
+    plan, earlier = _continued(plan, out.absolute())
     runs = plan.runs(out.absolute())
     left = [(scenario, folder) for scenario, folder in runs if not kept_summary(scenario, folder)]
     with open_workers(len(left), jobs, ray) as workers:
+        require_same_tasks(workers, [*earlier, *runs])
         one_of_each = {folder.parent: scenario for scenario, folder in left}
         for _ in workers.each(_check_scenario, list(one_of_each.values())):
             pass
@@ -74,7 +77,7 @@ def run_plan(plan: Plan, out: Path, jobs: int | None = None, ray: str | None = N
                 out / MANIFEST, plan.manifest.model_dump_json(indent=2, exclude_none=True).encode()
             )
             try:
-                run_on(workers, runs)
+                run_on(workers, runs, checked=True)
             except KeyboardInterrupt:
                 log.warning("Stopped. Finished runs are kept, and the same command goes on from here.")
                 raise
@@ -92,16 +95,28 @@ def _report(out: Path) -> Results:
     return results
 
 
-def _check_folder(plan: Plan, out: Path) -> None:
+def _check_folder(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file, not a folder")
     if any(not entry.name.startswith(".") for entry in out.glob("*")) and not (out / MANIFEST).exists():
         raise InputError(f"{out} is not empty, and holds no comparison or sweep: choose another folder")
+
+
+def _continued(plan: Plan, out: Path) -> tuple[Plan, list[Run]]:
+    """Return the plan under the settings of the runs in `out`, and one such run of each variant.
+
+    So a new seed never ends up beside seeds of another scenario, nor of other defaults.
+    """
+    scenarios, earlier = [], list[Run]()
     for variant, scenario in zip(plan.manifest.variants, plan.scenarios, strict=True):
-        # Seeds that are not asked for now must not end up beside seeds of another scenario either.
         stored = next((out / variant.folder).glob(f"[0-9]*/{SCENARIO}"), None)
         if stored and stored.parent.name.isdecimal():
-            kept_summary(with_seed(scenario, int(stored.parent.name)), stored.parent)
+            run = as_stored(with_seed(scenario, int(stored.parent.name)), stored.parent)
+            earlier.append((run, stored.parent))
+            scenario = with_seed(run, scenario.run.seed)
+        scenarios.append(scenario)
+    manifest = plan.manifest.model_copy(update={"scenario": scenarios[0]})
+    return replace(plan, manifest=manifest, scenarios=scenarios), earlier
 
 
 def _check_scenario(scenario: Scenario) -> None:

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from joulefl.core.errors import InputError
-from joulefl.core.loader import flatten, load_scenario, parse_value
-from joulefl.core.scenario import Scenario
+from joulefl.core.loader import load_scenario, parse_value
+from joulefl.core.scenario import FORMAT, Scenario
+from joulefl.core.stored_scenario import from_format_1
+from joulefl.core.tables import flatten, nested
 
 MAX_VARIANTS = 2_000
 MAX_RUNS = 100_000
@@ -36,13 +38,24 @@ class Variant(BaseModel):
 class Manifest(BaseModel):
     """The content of `experiment.json`: which runs the folder's table and report are about."""
 
-    format: Literal[1] = 1
+    format: Annotated[int, Field(ge=1, le=FORMAT)] = FORMAT
     source: str
     overrides: dict[str, str]
     seeds: list[int]
     variants: Annotated[list[Variant], Field(min_length=1)]
     scenario: Scenario
     """Of the first variant and seed."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, values: Any) -> Any:
+        if (
+            isinstance(values, dict)
+            and values.get("format") == 1
+            and isinstance(values.get("scenario"), dict)
+        ):
+            return values | {"scenario": nested(from_format_1(flatten(values["scenario"])))}
+        return values
 
     @classmethod
     def read(cls, folder: Path) -> Self:
