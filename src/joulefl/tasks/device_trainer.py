@@ -28,6 +28,16 @@ log = logging.getLogger(__name__)
 #: A folder is looked at again after this long, or after this many times what the last look took.
 _LOOK_EVERY_S, _IDLE_PER_LOOK = 5.0, 100
 
+_NOT_A_MEAN = (
+    "the metric is not a mean over samples, so the devices' scores do not add up to that of all their samples. "
+    'Pass a torchmetrics Metric, as in metric=torchmetrics.F1Score("binary") or R2Score(); '
+    "or set mean_over_devices=True"
+)
+_STATE_DOES_NOT_MERGE = (
+    "the metric's states do not merge across devices. "
+    'Give each add_state a dist_reduce_fx such as "sum"; or set mean_over_devices=True'
+)
+
 
 @dataclass
 class _Device:
@@ -127,20 +137,14 @@ class DeviceTrainer(TorchTrainer):
             with self._scoring(self._initial):
                 self._states.tally([self._outputs(samples[:2])], 2)
         if self.mergeable and self._found.merges is False:
-            self._score(self._initial, samples[:256])  # A metric that simply fails should say so.
-            fault, remedy = (
-                ("has a state that does not merge", 'Give each add_state a dist_reduce_fx, such as "sum"')
-                if self._states
-                else (
-                    "is not a mean over samples",
-                    'Pass a torchmetrics Metric, as in metric=torchmetrics.F1Score("binary") or R2Score()',
-                )
-            )
-            self._task.refuse(
-                f"the metric {fault}, so the devices' scores would not add up to that of all their samples. "
-                f"{remedy}; or set mean_over_devices=True",
-                "metric",
-            )
+            reason = _STATE_DOES_NOT_MERGE if self._states else _NOT_A_MEAN
+            try:
+                self._score(self._initial, samples[:256])
+            except PluginError as error:  # It may be a plain mistake, or need classes that the device lacks.
+                raise PluginError(
+                    error.public, f"{error.args[1]}\nIf that is no mistake, {reason}"
+                ) from error
+            self._task.refuse(reason, "metric")
         self._is_tried = True
 
     def _read(self, device: int) -> Holdings:

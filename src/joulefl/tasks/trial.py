@@ -174,12 +174,12 @@ def _made_up_verdict(function: Callable[..., Any], axes: Axes, batch: Scored) ->
 def _states_merge(states: States, axes: Axes, batch: Scored) -> bool:
     """A state that was added without `dist_reduce_fx`, or with "mean", does not merge."""
     with suppress(Exception), seeded(0):
-        for whole, parts, sizes in made_up_splits(axes, batch, len(_ROWS)):
+        for _, parts, sizes in made_up_splits(axes, batch, len(_ROWS)):
             with suppress(ValueError, RuntimeError, IndexError):
-                value = float(states.value([whole]))
+                value = float(states.value(parts))
                 merged = states.score(
                     states.merge(states.tally([p], n) for p, n in zip(parts, sizes, strict=True))
                 )
-                if math.isfinite(value) and not math.isclose(value, merged, rel_tol=1e-2, abs_tol=1e-4):
+                if math.isfinite(value) and not math.isclose(value, merged, rel_tol=1e-3, abs_tol=1e-4):
                     return False
     return True
