@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from joulefl.commands import devices, experiments, figures, runs, services, tune
+from joulefl.commands import devices, experiments, export, figures, runs, services, tune
 from joulefl.core.errors import JouleflError
 from joulefl.core.files import is_full_disk
 from joulefl.core.plugins import is_out_of_memory
@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for group in (runs, experiments, tune, figures, services, devices):
+for group in (runs, export, experiments, tune, figures, services, devices):
     app.add_typer(group.app)
 
 

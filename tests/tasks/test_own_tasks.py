@@ -31,7 +31,7 @@ def test_an_awkward_model_trains_and_loads(tmp_path, batch):
     result = joulefl.run(settings, out=tmp_path / "run", report=False)
     assert result.summary["test_accuracy"] >= 0.9
 
-    model, trainer = joulefl.load_model(tmp_path / "run"), make_trainer(settings)
+    model, trainer = joulefl.load_model(tmp_path / "run", f"{TASKS}:awkward"), make_trainer(settings)
     before, after = trainer.export(trainer.initial_values(), 0), model.state_dict()
     unchanged = {name for name in after if np.array_equal(before[name], after[name])}
     fixed = {"frozen.weight", "frozen.bias", "unused.weight", "unused.bias", "order", "key", "mask"}
@@ -65,7 +65,9 @@ def test_a_regression_finds_its_coefficients_on_uneven_shards(tmp_path):
     assert joulefl.run(scenario("regression", overrides), out=tmp_path / "run", report=False).summary[
         "reached"
     ]
-    assert joulefl.load_model(tmp_path / "run").weight[0].tolist() == pytest.approx([1, -2, 0.5], abs=0.1)
+    assert joulefl.load_model(tmp_path / "run", f"{TASKS}:regression").weight[0].tolist() == pytest.approx(
+        [1, -2, 0.5], abs=0.1
+    )
 
 
 def test_work_is_counted():

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _LOOK_EVERY_S, _IDLE_PER_LOOK = 5.0, 100
 
 _NOT_A_MEAN = (
-    "the metric is not a mean over samples, so the devices' scores do not add up to that of all their samples. "
+    "the metric is not a mean over samples, so the devices' scores do not add up to the true one. "
     'Pass a torchmetrics Metric, as in metric=torchmetrics.F1Score("binary") or R2Score(); '
     "or set mean_over_devices=True"
 )
