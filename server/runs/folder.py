@@ -96,7 +96,7 @@ class RunFolder:
 
     def begin(self, identity: dict[str, str]) -> None:
         """Store what is about to run, and cut the log back to the checkpoint."""
-        write_atomically(self.path / SCENARIO, self.scenario.to_toml().encode())
+        write_atomically(self.path / SCENARIO, self.scenario.to_toml(self.path).encode())
         write_atomically(self.path / IDENTITY, to_json(identity, indent=2) + b"\n")
         self._log = RoundLog(self.path / ROUNDS, self._log_state)
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from joulefl.core.errors import InputError
 from joulefl.core.identity import code_digest, digest, require_same_task
-from joulefl.core.loader import IMPORT_KEYS, validated
-from joulefl.core.scenario import OPERATIONAL, Scenario
+from joulefl.core.loader import validated
+from joulefl.core.scenario import IMPORT_KEYS, OPERATIONAL, PATH_KEYS, Scenario
 from joulefl.core.tables import Table, differing
 
 #: Settings that name code or data. They always come from the caller, never from a folder.
-_FILE_KEYS = (*IMPORT_KEYS, "channel.trace", "task.data_dir", "task.start_from")
+_FILE_KEYS = (*IMPORT_KEYS, *PATH_KEYS)
 #: The parts of an identity that describe the data on simulated devices, which may grow where it is.
 _OWN_DATA, _OWN_DATA_PLACE = "devices' own data", "place of the devices' data"
 _MOST_FILES, _MOST_FILE_BYTES = 1000, 1 << 24

@@ -1,3 +1,4 @@
+import pickle
 import re
 import tomllib
 from pathlib import Path
@@ -10,6 +11,7 @@ from joulefl.core.describe import commented_scenario, reference_page
 from joulefl.core.errors import InputError
 from joulefl.core.loader import PRESETS, load_scenario, parse_overrides, setting_keys
 from joulefl.core.plugins import load_object
+from joulefl.core.settings.policy import POLICY_DEFAULTS
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -40,6 +42,8 @@ def test_the_settings_page_is_the_one_that_the_model_generates():
         ({"within_s": 3}, "Did you mean targets.within_s?"),
         ({"policy": "paper"}, "Did you mean policy.name?"),
         ({"policy.name": "jule"}, "did you mean joule?"),
+        ({"devices.names": ["living room"]}, "'living room': a name has at most 63 letters"),
+        ({"run.device": "gpu"}, "choose cpu, cuda"),
         ({"devices.count": 0}, "devices.count = 0"),
         ({"devices.count": 10**6}, "10000"),
         ({"devices.count": True}, "count cannot be true"),
@@ -140,3 +144,47 @@ def test_a_policy_brings_its_codec_unless_one_is_set():
 def test_set_takes_toml_values_and_bare_words():
     parsed = parse_overrides(["a=1e3", "b=[1, 2]", "c=paper", "d=False", "e=x.py:f", "f = 'q'"])
     assert parsed == {"a": 1000.0, "b": [1, 2], "c": "paper", "d": False, "e": "x.py:f", "f": "q"}
+
+
+@pytest.mark.parametrize("policy", POLICY_DEFAULTS)
+@pytest.mark.parametrize("first", ["joule", "paper", "fedavg"])
+def test_a_rival_is_what_its_name_says_on_a_resolved_or_stored_scenario(tmp_path, first, policy):
+    own = {"task.local_learning_rate": 0.01, "devices.count": 4}
+    resolved = load_scenario("headline", own | {"policy.name": first})
+    (tmp_path / "s.toml").write_text(resolved.to_toml(), encoding="utf-8")
+    meant = load_scenario("headline", own | {"policy.name": policy})
+    for source in (resolved, pickle.loads(pickle.dumps(resolved)), tmp_path / "s.toml"):
+        assert load_scenario(source, {"policy.name": policy}) == meant
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ({}, {"network.real": True}),
+        ({"network.real": True}, {"network.real": False}),
+        ({}, {"task.factory": "mine:make"}),
+        ({"task.factory": "mine:make"}, {"task.factory": None}),
+        ({}, {"devices.names": ["a", "b"]}),
+        ({}, {"devices.profile": "pi-5"}),
+        ({"devices.profile": "pi-4b"}, {"devices.profile": "pi-5"}),
+        ({"codec.name": "entropy"}, {"policy.name": "fedavg"}),
+    ],
+)
+def test_overrides_in_two_steps_equal_those_in_one(first, then):
+    assert load_scenario(load_scenario("mnist", first), then) == load_scenario("mnist", first | then)
+
+
+def test_an_edit_of_a_stored_scenario_or_of_a_copy_counts_as_the_users_choice(tmp_path):
+    plain = load_scenario("mnist", {"policy.name": "fixed"})
+    (tmp_path / "s.toml").write_text(plain.to_toml().replace('name = "entropy"', 'name = "uniform"'))
+    copy = plain.model_copy(update={"codec": plain.codec.model_copy(update={"name": "uniform"})})
+    for source in (tmp_path / "s.toml", copy):
+        rival = load_scenario(source, {"policy.name": "fedavg"})
+        assert (rival.codec.name, rival.optimizer.name) == ("uniform", "fedavg")
+
+
+@pytest.mark.parametrize("typed", ['"true"', "1", "yes", "on", "True"])
+def test_a_switch_brings_its_defaults_however_it_is_typed(typed):
+    scenario = load_scenario("mnist", parse_overrides([f"network.real={typed}"]))
+    assert scenario == load_scenario("mnist", {"network.real": True})
+    assert scenario.targets.latency_s == 1.0

@@ -6,7 +6,7 @@ import os
 import sys
 
 import pytest
-from small_runs import LMS, run, set_options
+from small_runs import LMS, files, run, set_options
 
 from joulefl import cli
 from joulefl.server.runs.folder import RunFolder
@@ -35,10 +35,6 @@ def command(monkeypatch, capsys):
 
     yield call
     logger.setLevel(level)
-
-
-def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_run_says_how_to_go_on(command, tmp_path):
@@ -74,6 +70,18 @@ def test_no_stump_of_a_file_is_left(command, tmp_path, name):
     assert str(tmp_path / "new") in message
     assert not files(tmp_path)
     assert command(*arguments)[0] == 0
+
+
+@pytest.mark.parametrize(
+    "error",
+    [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried 795240000 bytes")],
+)
+def test_a_lack_of_memory_gets_a_plain_message(command, tmp_path, error):
+    (tmp_path / "big.py").write_text(f"def make(problem):\n    raise {error!r}")
+    status, message = command(
+        "run", "lms", f"--set=policy.name={tmp_path}/big.py:make", "--out", tmp_path / "run"
+    )
+    assert (status, message[:22]) == (1, "joulefl: out of memory")
 
 
 def test_a_comparison_keeps_its_tables(command, tmp_path):

@@ -9,28 +9,12 @@ import time
 import numpy as np
 import pytest
 import torch
-from small_runs import CNN, LMS, run, set_options
+from small_runs import CNN, LMS, Interrupt, results, run, set_options
 
 import joulefl
 from joulefl.core.loader import load_scenario
-from joulefl.server.callbacks.base import Callback
 from joulefl.server.runs.folder import RunFolder, new_folder
 from joulefl.tasks.images import image_task
-
-RESULTS = ("rounds.jsonl", "model.safetensors", "summary.json")
-
-
-def results(folder):
-    return {name: (folder / name).read_bytes() for name in RESULTS}
-
-
-class Interrupt(Callback):
-    def __init__(self, round_number):
-        self.round_number = round_number
-
-    def after_round(self, status, record):
-        if record.round == self.round_number:
-            raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize(

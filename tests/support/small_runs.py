@@ -1,6 +1,7 @@
 """Small runs for tests."""
 
 import joulefl
+from joulefl.server.callbacks.base import Callback
 
 #: LMS under a plain plan: a round takes about a millisecond.
 LMS = {
@@ -27,6 +28,27 @@ CNN = {
 
 def run(base, overrides=None, **options):
     return joulefl.run("mnist", overrides=base | (overrides or {}), **{"report": False} | options)
+
+
+class Interrupt(Callback):
+    """Presses Ctrl-C after a round."""
+
+    def __init__(self, round_number):
+        self.round_number = round_number
+
+    def after_round(self, status, record):
+        if record.round == self.round_number:
+            raise KeyboardInterrupt
+
+
+def results(folder):
+    return {
+        name: (folder / name).read_bytes() for name in ("rounds.jsonl", "model.safetensors", "summary.json")
+    }
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def set_options(overrides):

@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 
 from joulefl.core.errors import InputError
 from joulefl.core.files import SLASH_ADVICE, read_toml, user_path
-from joulefl.core.scenario import Origin, Scenario
+from joulefl.core.scenario import IMPORT_KEYS, PATH_KEYS, Origin, Scenario
 from joulefl.core.settings.base import Section
 from joulefl.core.settings.changes import Change
 from joulefl.core.settings.defaults import dependent_defaults
@@ -26,9 +26,6 @@ from joulefl.core.tables import Table, differing, flatten, nested
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 MAX_FILE_BYTES = 10_000_000
 
-#: Keys whose value may be a path. In a file it starts at that file; in an override, at the working folder.
-_PATH_KEYS = ("task.data_dir", "task.start_from", "channel.trace", "devices.profile")
-IMPORT_KEYS = ("task.factory", "policy.name", "codec.name", "channel.model")
 #: What a setting that must match a pattern should be, in words.
 _PATTERNS = {
     "names": "a name has at most 63 letters (a to z), digits, dots, dashes or underscores, "
@@ -112,15 +109,26 @@ def _preset_settings(origin: Origin) -> Table:
     return read_settings(origin.preset) if origin.preset in PRESETS else {}
 
 
-def _stored(settings: Table, source: str | Path) -> _Layers:
+def _stored(settings: Table, source: str | Path, folder: Path) -> _Layers:
     """Return the layer of a run's `scenario.toml`, in which a setting that is left out stays unset."""
     values, origin = upgraded(settings, source)
+    for key in (*PATH_KEYS, *IMPORT_KEYS):
+        if (relative := settings.get(f"origin.relative.{key}")) and key in values:
+            beside = os.path.normpath(folder / str(relative))
+            if _is_moved(str(values[key]), beside):
+                values[key] = beside
     plain, brought = Scenario().settings(), dependent_defaults(values)
     values = {key: None for key in brought if plain[key] is None} | values
     if "origin.format" in settings:  # Someone may have edited it.
         edited = differing(values, plain | brought | _preset_settings(origin)) & values.keys()
         origin = replace(origin, chosen=origin.chosen | edited)
     return _resolved(values, origin)
+
+
+def _is_moved(path: str, beside: str) -> bool:
+    """Tell whether a file is gone from its `path`, and lies where it did as seen from the run's folder."""
+    old, new = (Path(re.sub(r"(?<=\.py):\w+$", "", text)) for text in (path, beside))
+    return Path(path).name == Path(beside).name and not old.exists() and new.exists()
 
 
 def parse_value(text: str) -> Any:
@@ -177,11 +185,14 @@ def _read_layers(source: str | Path, folder: Path = Path(), children: tuple[Path
     parent = settings.pop("extends", None)
     if parent is not None:
         return _read_layers(str(parent), path.parent, (*children, path)).under(settings, preset)
-    return _stored(settings, source) if is_stored(settings) else _Layers().under(settings, preset)
+    return (
+        _stored(settings, source, path.parent) if is_stored(settings) else _Layers().under(settings, preset)
+    )
 
 
 def _anchored(key: str, folder: Path, value: Any) -> Any:
-    if not isinstance(value, str) or not (key in _PATH_KEYS or (key in IMPORT_KEYS and ".py:" in value)):
+    """Start a path at the file that names it. In an override, it starts at the working folder."""
+    if not isinstance(value, str) or not (key in PATH_KEYS or (key in IMPORT_KEYS and ".py:" in value)):
         return value
     path = folder / user_path(value)
     if re.search(r"[\b\t\n\f\r]", value) or (os.sep == "/" and "\\" in value and not path.exists()):

@@ -1,6 +1,9 @@
 """The scenario: every setting of a run, validated once."""
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
@@ -20,6 +23,10 @@ from joulefl.core.tables import Table, differing, flatten
 
 #: The format of a run's folder, and so of the scenario in it.
 FORMAT = 2
+
+#: Settings whose value may be a path, and those whose value may be an import path.
+PATH_KEYS = ("task.data_dir", "task.start_from", "channel.trace", "devices.profile")
+IMPORT_KEYS = ("task.factory", "policy.name", "codec.name", "channel.model")
 
 #: Settings that change no round's result, and so may differ when a run is resumed.
 OPERATIONAL = frozenset(
@@ -99,11 +106,30 @@ class Scenario(Section):
         copy._origin = replace(origin, loaded=self.settings())
         return copy
 
-    def to_toml(self) -> str:
-        """Return every setting as a file that repeats the run."""
+    def files(self) -> dict[str, str]:
+        """Return the settings that name a file or a folder. That of an import path keeps its ``:name``."""
+        settings = self.settings()
+        return {
+            key: value
+            for key in (*PATH_KEYS, *IMPORT_KEYS)
+            if (value := settings.get(key)) and (key in PATH_KEYS or ".py:" in value)
+        }
+
+    def to_toml(self, folder: Path | None = None) -> str:
+        """Return every setting as a file that repeats the run. In `folder`, it can move with its files."""
         origin = self.origin
-        own = {"preset": origin.preset, "profiles": origin.profiles, "chosen": sorted(origin.chosen)}
-        return tomli_w.dumps({"origin": {"format": FORMAT} | own} | self.model_dump(exclude_none=True))
+        own = {
+            "format": FORMAT,
+            "preset": origin.preset,
+            "profiles": origin.profiles,
+            "chosen": sorted(origin.chosen),
+        }
+        if folder and (files := self.files()):
+            with suppress(ValueError):  # On Windows, a file is on another drive.
+                own["relative"] = {
+                    key: Path(os.path.relpath(path, folder)).as_posix() for key, path in files.items()
+                }
+        return tomli_w.dumps({"origin": own} | self.model_dump(exclude_none=True))
 
     def identity(self) -> Table:
         """Return the settings that decide a run's results."""
