@@ -4,7 +4,8 @@ import model_kinds
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from given_task import trainer_of
+from torch.utils.data import DataLoader, default_collate
 
 from joulefl.core import rng
 from joulefl.core.loader import load_scenario
@@ -126,3 +127,26 @@ def test_the_modules_say_what_each_weight_is():
     ]
     assert kinds["body.self_attn.in_proj_bias"] == "bias"
     assert make_trainer(scenario("batch_norm")).maps == {"3.weight": (2, 3)}
+
+
+def test_class_weights_count_although_each_device_holds_one_class():
+    loss, inputs = torch.nn.CrossEntropyLoss(torch.tensor([1.0, 19.0])), torch.eye(4)
+    datasets = [[(inputs[device], int(device == 0))] * (40 + 20 * device) for device in range(4)]
+    trainer = trainer_of(loss=loss, federated_data=lambda device: (datasets[device], datasets[device]))
+    values, gradients = trainer.initial_values(), []
+    for device in range(4):
+        with trainer.training(values, device, 1, 0) as session:
+            gradients.append(session.gradient(trainer.min_batch))
+    shares = [len(datasets[device]) * trainer.sample_weight(device) for device in range(4)]
+
+    weight, bias = (torch.tensor(part, requires_grad=True) for part in trainer.export(values, 0).values())
+    inputs, targets = default_collate([item for data in datasets for item in data])
+    loss(inputs @ weight.T + bias, targets).backward()
+    expected = torch.cat([weight.grad.ravel(), bias.grad])
+    np.testing.assert_allclose(np.average(gradients, 0, shares), expected, atol=1e-6)
+
+
+def test_a_padded_sample_weighs_as_many_as_its_tokens():
+    trainer = make_trainer(scenario("padded_tagger"))
+    lengths = [2 + index % 5 for index in trainer.training_data(0, 1).indices]
+    assert trainer.sample_weight(0) == pytest.approx(np.mean(lengths))

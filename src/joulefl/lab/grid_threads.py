@@ -11,7 +11,6 @@ from flwr.clientapp import ClientApp
 from joulefl.client.app import make_client_app
 from joulefl.core.scenario import Scenario
 from joulefl.lab.grid import InProcessGrid
-from joulefl.tasks import make_trainer
 from joulefl.tasks.base import Trainer
 
 #: Past this, threads would only queue for the interpreter.
@@ -43,27 +42,20 @@ class ThreadedGrid(InProcessGrid):
 def simulated_devices(scenario: Scenario, trainer: Trainer) -> Iterator[InProcessGrid]:
     """Yield the grid of a simulation, with a thread and a model for each core that torch may use."""
     count, app = scenario.devices.count, make_client_app(trainer=trainer)
-    if (threads := _threads(scenario, trainer)) == 1:
+    # A user's own codec may share state, so it gets one thread.
+    twins = [] if ":" in scenario.codec.name else trainer.twins(min(count, _MAX_THREADS) - 1)
+    if not twins:
         yield InProcessGrid(app, count)
         return
     import torch
 
     cores = torch.get_num_threads()
-    apps = [app, *(make_client_app(trainer=make_trainer(scenario)) for _ in range(threads - 1))]
+    apps = [app, *(make_client_app(trainer=twin) for twin in twins)]
     try:
-        with ThreadPoolExecutor(threads, initializer=_use_one_core) as pool:
+        with ThreadPoolExecutor(len(apps), initializer=_use_one_core) as pool:
             yield ThreadedGrid(apps, count, pool)
     finally:
         torch.set_num_threads(cores)
-
-
-def _threads(scenario: Scenario, trainer: Trainer) -> int:
-    """A user's own codec gets one, since it may share state."""
-    if not trainer.thread_safe or ":" in scenario.codec.name:
-        return 1
-    import torch
-
-    return min(torch.get_num_threads(), scenario.devices.count, _MAX_THREADS)
 
 
 def _use_one_core() -> None:

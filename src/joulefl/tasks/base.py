@@ -93,8 +93,6 @@ class Trainer(ABC):
     curvature: Curvature | None = None
     server_has_data: bool = True
     """False if all data stays on the devices, which then also validate and test."""
-    thread_safe: bool = False
-    """Whether several trainers of this task may work at once in one process, with the same results."""
 
     @property
     def metric_name(self) -> str:
@@ -114,6 +112,13 @@ class Trainer(ABC):
     @abstractmethod
     def samples(self, device: int) -> int:
         """Return the size of a device's training data, which may grow."""
+
+    def sample_weight(self, device: int) -> float:
+        """Return the mean weight of a device's samples in the loss, as class weights or padding make it.
+
+        The server scales the device's gradient by this over the mean of all devices' samples.
+        """
+        return 1.0
 
     def held_out(self, device: int) -> tuple[int, int]:
         """Return the sizes of a device's own validation and test data."""
@@ -140,6 +145,10 @@ class Trainer(ABC):
             self.tally(values, device, round_number, "test" if test else "validation", samples)
         )
         return Score(0.0, 0) if test and not math.isfinite(score.value) else score
+
+    def twins(self, most: int) -> list["Trainer"]:
+        """Return at most `most` trainers that give the same results, each in a thread of its own."""
+        return []
 
     # What the server does.
 

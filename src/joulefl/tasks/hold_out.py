@@ -89,18 +89,25 @@ def _thinned(numbers: NDArray[Any]) -> NDArray[Any]:
 
 
 def _is_scaled_by_itself(table: NDArray[Any]) -> bool:
-    """Look for the exact marks of standardising, a mean of 0 with a variance of 1, and of min-max scaling."""
-    if table.dtype.kind != "f" or len(table) < 3 or not (table[:_COLUMNS] % 1).any():
+    """Look for the exact marks of standardising, by column or as a whole, and of min-max scaling."""
+    rows, columns = table.shape
+    if table.dtype.kind != "f" or rows < 3 or not (table[:_COLUMNS] % 1).any():
         return False
     with np.errstate(all="ignore"):
-        means, squares = (
-            table.mean(0, np.float64),
-            np.einsum("ij,ij->j", table, table, dtype=np.float64) / len(table),
-        )
-    means, squares = np.append(means, means.mean()), np.append(squares, squares.mean())
-    if ((abs(means) < 1e-4) & (abs(squares - 1) < 1e-4 + 1 / len(table))).any():
-        return True
-    return bool(np.allclose(table.min(0), 0, atol=1e-6) and np.allclose(table.max(0), 1, atol=1e-6))
+        means = table.mean(0, np.float64)
+        squares = np.einsum("ij,ij->j", table, table, dtype=np.float64) / rows
+        if _is_standard(means, squares, rows).sum() >= min(columns, 2):
+            return True
+        if _is_standard(means.mean(), squares.mean(), table.size):
+            return True
+    spans_unit = np.allclose(table.min(0), 0, atol=1e-6) and np.allclose(table.max(0), 1, atol=1e-6)
+    return bool(spans_unit and np.median((table > 1 - 1e-6).sum(0)) <= 2)  # Pixels reach 1 again and again.
+
+
+def _is_standard(mean: Any, square: Any, count: int) -> Any:
+    """Numbers that were merely drawn with a mean of 0 and a variance of 1 come so near once in 100,000."""
+    off = np.minimum(abs(square - 1), abs(square - (1 - 1 / count)))
+    return (abs(mean) < 1e-3 / count**0.5) & (off < 1e-2 / count**0.5)
 
 
 def _mixed(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -1,5 +1,6 @@
 """Gradients and scores of a torch `Task`. Subclasses say where the data is."""
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -29,6 +30,10 @@ from joulefl.tasks.trial import NORMAL_BATCH, Findings, Trial
 _CHUNK_CYCLES, _LEAST_CHUNK, _MOST_CHUNK = 1e8, 32, 512
 #: The statistics of an earlier run's model count as this many batches.
 _EARLIER_BATCHES = 100
+#: On less work for a sample than this, threads would mostly wait for the interpreter.
+_THREAD_CYCLES = 1e6
+#: A device's mean class weight is taken from at most this many of its samples.
+_WEIGHED_SAMPLES = 2048
 
 
 def build_model(task: Task, seed: int, device: str = "cpu") -> FlatModule:
@@ -51,7 +56,7 @@ class TorchTrainer(Trainer):
     def __init__(self, scenario: Scenario, task: Task) -> None:
         self._scenario, self._task, self._seed = scenario, task, scenario.run.seed
         self._code = code_identity(scenario.task)  # Now, before anyone edits the file.
-        self.thread_safe = task.thread_safe and scenario.run.device == "cpu"
+        self._thread_safe = task.thread_safe and scenario.run.device == "cpu"
         self._model = self._build(scenario.run.device)
         self._initial, self.layout = self._model.values(), self._model.layout
         self._states = States(task.metric) if is_torchmetric(task.metric) else None
@@ -98,7 +103,7 @@ class TorchTrainer(Trainer):
     def _chance(self, model: FlatModule, purpose: str, *indices: int) -> AbstractContextManager[None]:
         """Seed dropout and augmentation."""
         key = rng.key(self._seed, purpose, *indices)
-        return nullcontext() if self.thread_safe else seeded(key, model.flat.device)
+        return nullcontext() if self._thread_safe else seeded(key, model.flat.device)
 
     @cached_property
     def identity(self) -> dict[str, str]:
@@ -113,6 +118,26 @@ class TorchTrainer(Trainer):
 
     def samples(self, device: int) -> int:
         return len(self.training_data(device, 1))
+
+    def sample_weight(self, device: int) -> float:
+        samples = self.training_data(device, 1).draw(np.random.default_rng(0), _WEIGHED_SAMPLES)
+        if not len(samples) or (weights := self._found.class_weights) is None:
+            return 1.0
+        with self._chance(self._model, "weighing"), self._task.blame("the dataset"):
+            total = sum(weights.total(part.fetch(self._task.collate)[1]) for part in self._chunks(samples))
+        return total / len(samples)
+
+    def twins(self, most: int) -> list[Trainer]:
+        most = min(most, torch.get_num_threads() - 1)
+        if not (self._thread_safe and most):
+            return []
+        for device in range(self._scenario.devices.count):  # Reading and trying change torch's global state.
+            self.samples(device)
+        twins = [copy.copy(self) for _ in range(most if self.cycles_per_sample >= _THREAD_CYCLES else 0)]
+        for twin in twins:
+            twin._model = twin._scorer = self._build("cpu")
+            twin._states = self._states and States(self._task.metric)
+        return [*twins]
 
     @contextmanager
     def training(

@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from joulefl.core.records import Ints, Vector
 from joulefl.tasks.additivity import agrees, is_mean, made_up_splits
 from joulefl.tasks.batches import Part
+from joulefl.tasks.class_weights import ClassWeights, class_weights_of
 from joulefl.tasks.factory import seeded
 from joulefl.tasks.flat_module import FlatModule
 from joulefl.tasks.kinds import flattened_maps
@@ -42,6 +43,7 @@ class Findings:
     min_batch: int
     loss: Loss
     """The task's loss, made to work on the model's torch device."""
+    class_weights: ClassWeights | None
     is_mean: bool | None
     """Whether the metric is a mean over samples; None if there is no telling."""
     merges: bool | None
@@ -72,7 +74,17 @@ class Trial:
                 mean, merges = self._try_metric(states, scoring_axes)
                 with flattened_maps(self._model.module) as maps:
                     self._run(_ROWS[:2], training=False)
-        return Findings(cycles, min_batch, self._loss, mean, merges, training_axes, scoring_axes, maps)
+        return Findings(
+            cycles,
+            min_batch,
+            self._loss,
+            self._class_weights,
+            mean,
+            merges,
+            training_axes,
+            scoring_axes,
+            maps,
+        )
 
     def _run(self, rows: Ints, training: bool) -> Scored:
         model = self._model
@@ -100,6 +112,7 @@ class Trial:
             batch = self._run(rows, training=True)
             with task.blame("the loss"):
                 loss = self._first_loss(batch)
+                self._class_weights = class_weights_of(self._loss, batch)
             if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
                 task.refuse(
                     "loss should return one number, as a tensor with a gradient: the batch's mean", "loss"
