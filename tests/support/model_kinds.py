@@ -138,6 +138,18 @@ def padded_tagger():
 
 
 @kind()
+def tokens_flattened_by_time():
+    """The rows of two batches interleave, so they cannot be joined end to end."""
+    letters = tokens().tensors[0]
+    return task(
+        lambda: Net(lambda net, x: net.embed(x.T).flatten(0, 1), embed=nn.Embedding(12, 12)),
+        TensorDataset(letters, letters),
+        lambda output, target: F.cross_entropy(output, target.T.flatten()),
+        lambda output, target: -F.cross_entropy(output, target.T.flatten()).exp(),
+    )
+
+
+@kind()
 def attention():
     encoder = lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
     return task(

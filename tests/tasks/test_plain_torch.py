@@ -1,5 +1,7 @@
 """Whatever trains in a plain torch loop has the same gradients and the same score here."""
 
+import copy
+
 import model_kinds
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from given_task import trainer_of
 from torch.utils.data import DataLoader, default_collate
 
 from joulefl.core import rng
+from joulefl.core.errors import InputError
 from joulefl.core.loader import load_scenario
 from joulefl.tasks import make_trainer
 from joulefl.tasks.batches import Part, to_numpy
@@ -150,3 +153,27 @@ def test_a_padded_sample_weighs_as_many_as_its_tokens():
     trainer = make_trainer(scenario("padded_tagger"))
     lengths = [2 + index % 5 for index in trainer.training_data(0, 1).indices]
     assert trainer.sample_weight(0) == pytest.approx(np.mean(lengths))
+
+
+def following(net, inputs):
+    net.teacher.weight.data.lerp_(net.student.weight.data, 0.01)
+    return net.student(inputs)
+
+
+def growing(net, inputs):
+    net.seen = inputs
+    return net.student(inputs)
+
+
+@pytest.mark.parametrize(
+    ("run", "words"), [(following, "frozen weight teacher.weight"), (growing, "persistent=False")]
+)
+def test_state_that_cannot_travel_is_refused_before_the_run(run, words):
+    def model():
+        student = torch.nn.Linear(4, 3)
+        net = model_kinds.Net(run, student=student, teacher=copy.deepcopy(student).requires_grad_(False))
+        net.register_buffer("seen", torch.zeros(1))
+        return net
+
+    with pytest.raises(InputError, match=words):
+        trainer_of(model=model, train=model_kinds.points(4), test=model_kinds.points(4))

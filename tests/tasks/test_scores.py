@@ -217,3 +217,15 @@ def test_a_damaged_tally_is_refused(metric):
                 trainer.merge([good, bad])
 
     check()
+
+
+def test_a_metric_that_skips_missing_labels_is_refused_if_any_device_has_some():
+    def read(device):
+        inputs, labels = machine(0)[0].tensors
+        data = TensorDataset(inputs, labels.masked_fill((inputs[:, 0] > 0) & (device == 3), -100))
+        return data, data
+
+    trainer = trainer_of(federated_data=read, metric=lambda output, target: -F.cross_entropy(output, target))
+    assert trainer.samples(0)
+    with pytest.raises(InputError, match="not a mean over samples"):
+        trainer.samples(3)

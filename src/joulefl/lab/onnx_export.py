@@ -104,7 +104,7 @@ def _exported(module: nn.Module, examples: list[Any], outputs: list[Any], dynamo
     ):
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)
         path, flat = Path(scratch, "model.onnx"), _Flattened(module, examples[0]).eval()
-        names = {"input_names": list(inputs), "output_names": list(results)}
+        names: dict[str, Any] = {"input_names": list(inputs), "output_names": list(results)}
         torch.onnx.export(flat, _tensors(examples[0]), str(path), dynamo=dynamo, **names, **axes)
         return path.read_bytes()
 

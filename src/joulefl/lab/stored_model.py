@@ -103,6 +103,7 @@ def _fill(module: nn.Module, tensors: Tensors, folder: Path) -> None:
         raise InputError(f"{folder} holds another model: {error}") from None
     loaded = {name: torch.tensor(array) for name, array in tensors.items()}
     loaded |= {name: torch.view_as_complex(loaded[name]) for name in own if own[name].is_complex()}
+    loaded |= {name: loaded[name].to_sparse() for name in own if own[name].is_sparse}
     state = module.state_dict()  # Updated in place, since it carries the versions of the layers.
     state.update(loaded)
     module.load_state_dict(state)

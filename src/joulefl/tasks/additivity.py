@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from joulefl.tasks.factory import seeded
 from joulefl.tasks.metrics import Scored
 from joulefl.tasks.structure import Axes, leaves, mapped
 
@@ -28,29 +29,35 @@ def agrees(whole: float, parts: Sequence[float], sizes: Sequence[int]) -> bool:
     (True, False)
     """
     error = abs(whole - float(np.average(parts, weights=sizes)))
-    return all(map(math.isfinite, parts)) and error <= 1e-3 * np.ptp(parts) + 1e-5 * np.abs(parts).max()
+    allowed = float(1e-3 * np.ptp(parts) + 1e-5 * np.abs(parts).max()) if np.isfinite(parts).all() else -1
+    return error <= allowed
 
 
-def is_mean(function: Callable[..., Any], axes: Axes, batch: Scored, count: int) -> bool | None:
+def is_mean(
+    function: Callable[..., Any], axes: Axes, batch: Scored, count: int, relabel: bool = True
+) -> bool | None:
     """Return None if there is no telling: the function fails on parts of a batch, or is always the same."""
     verdict = None
-    for whole, parts, sizes in made_up_splits(axes, batch, count):
-        with suppress(Exception):  # What is made up may be out of the function's range.
-            value, values = float(function(*whole)), [float(function(*part)) for part in parts]
-            if math.isfinite(value) and not agrees(value, values, sizes):
-                return False
-            verdict = verdict or (math.isfinite(value) and len(set(values)) > 1) or None
+    with suppress(Exception), seeded(0):  # The batch may not be one that can be cut.
+        for whole, parts, sizes in made_up_splits(axes, batch, count, relabel):
+            with suppress(Exception):  # What is made up may be out of the function's range.
+                value, values = float(function(*whole)), [float(function(*part)) for part in parts]
+                if math.isfinite(value) and not agrees(value, values, sizes):
+                    return False
+                verdict = verdict or (math.isfinite(value) and len(set(values)) > 1) or None
     return verdict
 
 
-def made_up_splits(axes: Axes, batch: Scored, count: int) -> Iterator[tuple[Scored, list[Scored], list[int]]]:
+def made_up_splits(
+    axes: Axes, batch: Scored, count: int, relabel: bool = True
+) -> Iterator[tuple[Scored, list[Scored], list[int]]]:
     """Yield batches like one of `count` samples, each with its uneven parts and their sizes."""
     numbers = sum(tensor.numel() for tensor in _tensors(batch)) / count
     size = int(np.clip(_MOST_NUMBERS / max(numbers, 1), 8, _SAMPLES))
     outputs, targets = axes.take(batch, np.arange(size) % count, count)
     scale = max([float(t.double().abs().mean()) for t in _tensors(targets)], default=1.0)
     widths = {width for tensor in _tensors(outputs)[:1] for width in tensor.shape[1:2] + tensor.shape[-1:]}
-    for classes in (0, *sorted({2, *widths} - {0, 1})):
+    for classes in (0, *sorted({2, *widths} - {0, 1})) if relabel else (0,):
         for draw in (torch.rand_like, torch.randn_like, lambda t: scale * (1 + torch.randn_like(t)).abs()):
             made_up = (
                 mapped(lambda t, draw=draw: draw(t.float()) if t.is_floating_point() else t, outputs),  # type: ignore[misc]
@@ -69,7 +76,7 @@ def _relabelled(classes: int, target: Tensor) -> Tensor:
     if target.dtype == torch.bool or (target.is_floating_point() and ((target == 0) | (target == 1)).all()):
         return torch.randint(2, target.shape).to(target.dtype)
     if target.is_floating_point():
-        return target * (0.5 + torch.rand_like(target) / 2)
+        return target.nan_to_num(0, 0, 0) * (0.5 + torch.rand_like(target) / 2)
     return torch.where(target < 0, target, torch.randint(classes, target.shape).to(target.dtype))
 
 

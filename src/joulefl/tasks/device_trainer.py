@@ -15,6 +15,7 @@ from joulefl.core.errors import InputError
 from joulefl.core.plugins import PluginError
 from joulefl.core.records import Score, Vector
 from joulefl.core.scenario import Scenario
+from joulefl.tasks.additivity import is_mean
 from joulefl.tasks.base import HeldOut, UnreadableDataError
 from joulefl.tasks.batches import Part
 from joulefl.tasks.digests import data_identity
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 #: A folder is looked at again after this long, or after this many times what the last look took.
 _LOOK_EVERY_S, _IDLE_PER_LOOK = 5.0, 100
+#: The metric is checked on some test samples of each device, or in a large simulation of the first ones.
+_CHECKED_SAMPLES, _CHECKED_DEVICES = 16, 100
 
 _NOT_A_MEAN = (
     "the metric is not a mean over samples, so the devices' scores do not add up to the true one. "
@@ -116,8 +119,11 @@ class DeviceTrainer(TorchTrainer):
             self._read_again(device, known)
         now_s = monotonic()
         known.next_look_s = now_s + max(_LOOK_EVERY_S, _IDLE_PER_LOOK * (now_s - began_s))
-        if not self._is_tried and (samples := max(known.holdings.train, known.holdings.test, key=len)):
+        samples = max(known.holdings.train, known.holdings.test, key=len)
+        if len(samples) and not self._is_tried:
             self._try_on_device(samples)
+        if device not in self._devices and len(self._devices) < _CHECKED_DEVICES:
+            self._check_metric(known.holdings.test)
         self._devices[device] = known
         return known.holdings
 
@@ -146,6 +152,18 @@ class DeviceTrainer(TorchTrainer):
                 ) from error
             self._task.refuse(reason, "metric")
         self._is_tried = True
+
+    def _check_metric(self, test: Part) -> None:
+        """A metric that skips missing labels looks like a mean on a device that has none."""
+        if len(test) > 1 and self.mergeable and not self._states:
+            samples = test.draw(np.random.default_rng(0), _CHECKED_SAMPLES)
+            with self._scoring(self._initial):
+                batch = self._outputs(samples)
+            if (
+                is_mean(self._task.metric, self._found.scoring_axes, batch, len(samples), relabel=False)
+                is False
+            ):
+                self._task.refuse(_NOT_A_MEAN, "metric")
 
     def _read(self, device: int) -> Holdings:
         """What is held out is the same for every seed, like a published test set."""

@@ -60,14 +60,16 @@ class FlatModule:
         self.norms = Norms(module)
         for layer in module.modules():  # An observer of each channel takes its shape from the first weights.
             if callable(observer := getattr(layer, "weight_fake_quant", None)):
-                observer(layer.weight.detach())
+                with torch.no_grad():
+                    observer(layer.weight)
         saved = module.state_dict().keys()
         weights = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
         buffers = {name: b for name, b in module.named_buffers() if name in saved and _travels(name, b)}
         parts = {name: _real(t.detach()).float() for name, t in weights.items()}
         parts |= {name: b.detach().float().nan_to_num(_UNSET, _UNSET, _UNSET) for name, b in buffers.items()}
         self.layout = Layout(
-            *({name: tuple(parts[name].shape) for name in group} for group in (weights, buffers)),
+            {name: tuple(parts[name].shape) for name in weights},
+            {name: tuple(parts[name].shape) for name in buffers},
             {name: kind for name in weights if (kind := kind_of(*self._owner(name)))},
         )
         self.flat = torch.cat([part.reshape(-1) for part in parts.values()])

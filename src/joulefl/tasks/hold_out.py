@@ -65,11 +65,7 @@ def _tables(data: Any) -> list[NDArray[Any]]:
     if hasattr(data, "class_to_idx") and hasattr(data, "samples"):  # torchvision's folders: the files' names.
         rows = [arrays("/".join(Path(path).parts[-2:]).encode()[-_COLUMNS:]) for path, _ in data.samples]
     else:
-        few = range(min(len(data), 16))
-        if any(
-            not np.array_equal(*pair, equal_nan=True)
-            for pair in zip(*(_flat(data, few) for _ in "ab"), strict=True)
-        ):
+        if not np.array_equal(_first_numbers(data), _first_numbers(data), equal_nan=True):
             return []
         rows = [[_thinned(part.ravel()).copy() for part in arrays(data[i])] for i in range(len(data))]
     tables = []
@@ -80,8 +76,9 @@ def _tables(data: Any) -> list[NDArray[Any]]:
     return tables
 
 
-def _flat(data: Any, indices: range) -> list[Floats]:
-    return [np.concatenate([[0.0], *map(np.ravel, arrays(data[index]))]) for index in indices]
+def _first_numbers(data: Any) -> Floats:
+    items = [data[index] for index in range(min(len(data), 16))]
+    return np.concatenate([np.zeros(0), *map(np.ravel, arrays(items))])
 
 
 def _thinned(numbers: NDArray[Any]) -> NDArray[Any]:

@@ -1,7 +1,7 @@
 """What a module says that each of its weights is."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -52,6 +52,6 @@ def flattened_maps(module: nn.Module) -> Iterator[dict[str, tuple[int, int]]]:
 
     with ExitStack() as hooks:
         for name, layer in module.named_modules():
-            if not isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks.
+            with suppress(RuntimeError):  # A TorchScript module takes no hooks.
                 hooks.enter_context(layer.register_forward_hook(partial(watch, name)))
         yield maps

@@ -48,7 +48,7 @@ def detached(nest: Any) -> Any:
 
 
 class Axes:
-    """Where the samples lie in a batch, found by comparing a batch of two samples with one of three.
+    """Where the samples lie in a batch, found from one sample repeated twice and three times.
 
     A part with no single axis of samples, such as a cache or a batch's mean, becomes None when batches are
     cut or joined. Code that reads it then fails, where a guess would give a wrong number.
@@ -64,9 +64,9 @@ class Axes:
         self._children: dict[Any, Axes] | None = None
         self._is_list = False
         if isinstance(two, Tensor | np.ndarray):
-            grown = np.flatnonzero(np.subtract(two.shape, three.shape)) if two.ndim == three.ndim else []
-            if len(grown) == 1 and 3 * two.shape[grown[0]] == 2 * three.shape[grown[0]]:
-                self._axis, self._rows_per_sample = int(grown[0]), two.shape[grown[0]] // 2
+            grown = [axis for axis, size in enumerate(two.shape) if (size,) != three.shape[axis : axis + 1]]
+            if len(grown) == 1 and _lie_in_turn(two, three, grown[0]):
+                self._axis, self._rows_per_sample = grown[0], two.shape[grown[0]] // 2
         elif (fewer := _children(two)) is not None and (more := _children(three)) is not None:
             if fewer.keys() == more.keys():
                 self._children = {key: Axes(fewer[key], more[key]) for key in fewer}
@@ -81,9 +81,10 @@ class Axes:
             )
         if self._is_list:
             return [batch[row] for row in rows]
-        if self._axis is None or self._rows_per_sample != 1 or batch.shape[self._axis] != count:
+        each = self._rows_per_sample
+        if self._axis is None or batch.shape[self._axis] != count * each:
             return None
-        return batch[(slice(None),) * self._axis + (rows,)]
+        return batch[(slice(None),) * self._axis + ((rows[:, None] * each + np.arange(each)).ravel(),)]
 
     def join(self, batches: Sequence[Any]) -> Any:
         """Return batches as one."""
@@ -100,6 +101,15 @@ class Axes:
             if isinstance(batches[0], Tensor)
             else np.concatenate(batches, axis)
         )
+
+
+def _lie_in_turn(two: Any, three: Any, axis: int) -> bool:
+    """A sample may have several rows, as flattened tokens do. Then they must lie next to each other."""
+    if (two.shape[axis], three.shape[axis]) == (2, 3):
+        return True
+    if not isinstance(two, Tensor) or 3 * two.shape[axis] != 2 * three.shape[axis]:
+        return False
+    return torch.allclose(two, three.narrow(axis, 0, two.shape[axis]), atol=1e-5)
 
 
 def _children(nest: Any) -> dict[Any, Any] | None:

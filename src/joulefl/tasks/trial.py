@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,8 +67,11 @@ class Trial:
         with warnings.catch_warnings(action="ignore"):
             # torch only warns when N×1 outputs meet N targets, and then learns their mean.
             warnings.filterwarnings("error", "Using a target size")
-            cycles = self._train_once()
+            with torch.enable_grad():
+                class_weights = self._train_once()
+                cycles = self._task.cycles_per_sample or self._count_cycles()
             with torch.no_grad():
+                self._require_frozen()
                 training_axes, scoring_axes = self._axes(training=True), self._axes(training=False)
                 min_batch = self._task.min_batch or (1 if self._is_separable(training_axes) else NORMAL_BATCH)
                 mean, merges = self._try_metric(states, scoring_axes)
@@ -78,7 +81,7 @@ class Trial:
             cycles,
             min_batch,
             self._loss,
-            self._class_weights,
+            class_weights,
             mean,
             merges,
             training_axes,
@@ -86,9 +89,11 @@ class Trial:
             maps,
         )
 
-    def _run(self, rows: Ints, training: bool) -> Scored:
+    def _run(self, rows: Ints, training: bool, shift: float = 0.0) -> Scored:
         model = self._model
         model.load(self._values, training)
+        if shift:
+            model.move(np.full(model.layout.weights, shift, np.float32))
         with self._task.blame("the dataset"):
             inputs, targets = self._samples[rows % len(self._samples)].fetch(
                 self._task.collate, model.flat.device
@@ -96,37 +101,43 @@ class Trial:
         with self._task.blame("the model"):
             return model.module(inputs), targets
 
-    def _train_once(self) -> float:
+    def _train_once(self) -> ClassWeights | None:
+        task, batch = self._task, self._run(_ROWS[:3], training=True)
+        with task.blame("the loss"):
+            loss = self._first_loss(batch)
+            class_weights = class_weights_of(self._loss, batch)
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+            task.refuse(
+                "loss should return one number, as a tensor with a gradient: the batch's mean", "loss"
+            )
+        with task.blame("the loss's gradient"):
+            self._model.gradient(loss)
+        with task.blame("the model"):
+            self._model.buffers()
+        return class_weights
+
+    def _require_frozen(self) -> None:
+        """Refuse a frozen weight that follows the trained ones, as a moving average does."""
+        frozen = {name: t for name, t in self._model.module.named_parameters() if not t.requires_grad}
+        if sums := {name: float(tensor.sum().real) for name, tensor in frozen.items()}:
+            self._run(_ROWS[:3], training=True, shift=0.01)
+        for name, before in sums.items():
+            if abs(float(frozen[name].sum().real) - before) > 1e-6 * abs(before):
+                self._task.refuse(f"the model changes its frozen weight {name}: make that a buffer", "model")
+
+    def _count_cycles(self) -> float:
         """Return the cycles of one sample's gradient, from its products and convolutions."""
-        task, model, rows, counter = self._task, self._model, _ROWS[:3], FlopCounterMode(display=False)
-        frozen = {name: t for name, t in model.module.named_parameters() if not t.requires_grad}
-        sums = {name: tensor.sum() for name, tensor in frozen.items()}
-        # The counter cannot see into the fused kernels of attention and recurrent layers.
+        counter, rows = FlopCounterMode(display=False), _ROWS[:3]
         with (
-            torch.enable_grad(),
-            torch.backends.mkldnn.flags(enabled=False),
+            suppress(Exception),  # The counter fails on a model that takes gradients itself.
+            torch.backends.mkldnn.flags(enabled=False),  # It cannot see into fused kernels either.
             torch.backends.cudnn.flags(enabled=False),
             sdpa_kernel(SDPBackend.MATH),
-            nullcontext() if task.cycles_per_sample else counter,  # Counting loads much of torch.
+            counter,
         ):
-            batch = self._run(rows, training=True)
-            with task.blame("the loss"):
-                loss = self._first_loss(batch)
-                self._class_weights = class_weights_of(self._loss, batch)
-            if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
-                task.refuse(
-                    "loss should return one number, as a tensor with a gradient: the batch's mean", "loss"
-                )
-            with task.blame("the loss's gradient"):
-                model.gradient(loss)
-        with task.blame("the model"):
-            model.buffers()
-        for name, tensor in frozen.items():
-            if not torch.allclose(tensor.sum(), sums[name], rtol=0, atol=0, equal_nan=True):
-                task.refuse(f"the model changes its frozen weight {name}: register that as a buffer", "model")
+            self._model.gradient(self._loss(*self._run(rows, training=True)))
         # Whatever the layers are, every weight's gradient has to be written.
-        counted = counter.get_total_flops() / len(rows) / FLOPS_PER_CYCLE
-        return task.cycles_per_sample or max(counted, model.layout.weights)
+        return max(counter.get_total_flops() / len(rows) / FLOPS_PER_CYCLE, self._model.layout.weights)
 
     def _first_loss(self, batch: Scored) -> Any:
         """A function may close over tensors on the processor, such as class weights. Then it runs there."""
@@ -148,7 +159,7 @@ class Trial:
             return False
         with suppress(Exception):  # What fails on a batch of one needs a normal batch too.
             batch = self._run(_ROWS, training=True)
-            if _made_up_verdict(self._task.loss, axes, detached(batch)) is False:
+            if is_mean(self._task.loss, axes, detached(batch), len(_ROWS)) is False:
                 return False
             # Dropout hides the answer, so a model that has any is asked in eval mode.
             is_random = float(self._loss(*batch)) != float(self._loss(*self._run(_ROWS, training=True)))
@@ -170,18 +181,19 @@ class Trial:
             float(value)
         except (TypeError, ValueError, RuntimeError):
             self._task.refuse("metric should return one number for the whole batch", "metric")
-        if (mean := _made_up_verdict(function, axes, batch)) is None:
+        if (mean := is_mean(function, axes, batch, len(_ROWS))) is None and not self._may_be_mean(function):
             mean = False
-            with suppress(Exception):
-                if self._adds_up(lambda rows: function(*detached(self._run(rows, training=False)))):
-                    mean = None
         return mean, not states.holds_samples and _states_merge(states, axes, batch) if states else mean
 
+    def _may_be_mean(self, function: Callable[..., Any]) -> bool:
+        """Where outputs cannot be made up, real ones must do. Noise in them hides the answer."""
 
-def _made_up_verdict(function: Callable[..., Any], axes: Axes, batch: Scored) -> bool | None:
-    with suppress(Exception), seeded(0):
-        return is_mean(function, axes, batch, len(_ROWS))
-    return None
+        def score(rows: Ints) -> float:
+            return float(function(*detached(self._run(rows, training=False))))
+
+        with suppress(Exception):
+            return self._adds_up(score) or abs(score(_ROWS) - score(_ROWS)) > 0
+        return False
 
 
 def _states_merge(states: States, axes: Axes, batch: Scored) -> bool:
