@@ -13,10 +13,13 @@ ALIKE = 0.9
 class PlannedPolicy(Policy):
     """Reads `policy.plan`, and brings it within what the fleet, the task and the codec allow."""
 
+    #: Devices in each round, unless the plan says. None is all of them.
+    usual_devices: int | None = None
+
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         plan, count = problem.scenario.policy.plan, len(problem.fleet)
-        self.wanted = min(plan.devices or count, count)
+        self.wanted = min(plan.devices or self.usual_devices or count, count)
         self.batch = plan.batch
         self.bits = float(problem.codec.nearest_width(plan.bits))
 
@@ -28,6 +31,7 @@ class PacedPolicy(PlannedPolicy):
     """
 
     queues = ("Z",)
+    usual_devices = 8
 
     def start(self) -> State:
         return {"Z": 0.0}

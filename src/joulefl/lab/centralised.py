@@ -70,7 +70,7 @@ class _Pooled:
         if not isinstance(trainer := make_trainer(scenario), TorchTrainer):
             raise InputError("a centralised run needs a torch task, and lms is not one")
         self.trainer, self._scenario, self._task = trainer, scenario, load_task(scenario.task)
-        parts = [trainer._training(device, 1) for device in range(scenario.devices.count)]
+        parts = [trainer.training_data(device, 1) for device in range(scenario.devices.count)]
         self._data = ConcatDataset([Subset(part.data, part.indices.tolist()) for part in parts])
         if not len(self._data):
             raise InputError("no device has any training samples")

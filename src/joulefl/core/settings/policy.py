@@ -8,7 +8,6 @@ from joulefl.core.settings.base import Batch, Bits, Count, Folded, Section, name
 from joulefl.core.settings.paper import Paper
 
 _PAPERS = {"codec": {"name": "uniform"}}
-_FEW_DEVICES = {"policy.plan.devices": 8}
 #: FedAvg and its kin send float32 both ways.
 _FEDAVG = {
     "codec.name": "none",
@@ -28,8 +27,8 @@ POLICY_DEFAULTS: dict[str, dict[str, Any]] = {
     "equal-rate": _PAPERS,
     "fixed-sb": _PAPERS,
     "random-joint": _PAPERS,
-    "fixed": _FEW_DEVICES,
-    "oort": _FEW_DEVICES,
+    "fixed": {},
+    "oort": {},
     "fedavg": _FEDAVG,
     "fedprox": _FEDAVG | {"task.proximal_mu": 0.01},
     "fedadam": _FEDAVG
