@@ -1,17 +1,37 @@
 """What a policy is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
-from joulefl.core import cost
+from joulefl.core import billing, cost
 from joulefl.core.codecs.base import Codec
 from joulefl.core.cost import Fleet
-from joulefl.core.records import Bools, Curvature, Decision, Feedback, Floats, Ints, Observation, State, Work
+from joulefl.core.deltas import WHOLE, DeltaCodec
+from joulefl.core.messages import HEADER_BYTES
+from joulefl.core.metric import Metric
+from joulefl.core.records import (
+    Bill,
+    Curvature,
+    Decision,
+    Exchange,
+    Feedback,
+    Floats,
+    Ints,
+    Observation,
+    State,
+    Work,
+)
 from joulefl.core.scenario import Scenario
+
+#: A forward pass's share of the cycles of a gradient.
+FORWARD_SHARE = 1 / 3
+_USUAL_DOWNLINK_BITS = 2.0
+#: The server's cycles to read a reply, and to check and add in each of its weights.
+_REPLY_CYCLES, _FOLD_CYCLES_PER_WEIGHT = 1e5, 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,48 +42,121 @@ class Problem:
     fleet: Fleet
     codec: Codec
     buffers: int
-    """Float32 values that travel beside each gradient."""
+    """Float32 values that travel beside each gradient: the buffers that training changes."""
     cycles_per_sample: Floats
     """Over the fleet."""
     samples: Ints
     """Over the fleet: the size of each device's training data."""
     curvature: Curvature | None = None
     """Given by a strongly convex task, whose target is `targets.msd_db`."""
-    ceiling: float | None = 1.0
-    """The metric of a perfect model, if the task knows it."""
+    metric: Metric = field(default_factory=lambda: Metric(ceiling=1.0))
+    min_batch: int = 1
+    """The least batch whose gradient is that of a normal one. A plan's smaller batch is raised to it."""
+    optimizer_cycles: float = 0.0
+    """The server's, for one step of its optimizer."""
     measured_cycles: tuple[Floats, float] | None = None
     """On a real network: each device's cycles a round whatever its batch, and the server's a gradient."""
 
-    @cached_property
-    def _round_cycles(self) -> tuple[Floats, Floats, float]:
-        """Over the fleet, the cycles of a round whatever its batch and bits, and of encoding at 1 bit; then
-        those of decoding at 1 bit. Measured cycles do not tell the widths apart."""
-        devices, count = self.scenario.devices, len(self.fleet)
-        if self.measured_cycles:
-            return self.measured_cycles[0], np.zeros(count), 0.0
-        charged = self.codec.weights if self.scenario.codec.charge_cycles else 0
-        per_weight = devices.encode_cycles_per_weight or (self.codec.encode_cycles_per_weight,)
-        return (
-            cost.per_device(devices.cycles_per_step, count) * self.scenario.task.local_steps,
-            charged * cost.per_device(per_weight, count),
-            charged * self.codec.decode_cycles_per_weight,
-        )
+    @property
+    def ceiling(self) -> float | None:
+        return self.metric.ceiling
 
     @cached_property
     def idle_power_w(self) -> float:
         """Of the whole system."""
         return float(self.fleet.idle_power_w.sum()) + self.scenario.server.idle_power_w
 
-    def cycles(self, devices: Ints | int, batch: Any, bits: Any = 1.0) -> Any:
-        """Return each device's cycles for a round of local steps on `batch` samples each, and encoding."""
-        fixed, encode, _ = self._round_cycles
-        training = batch * self.scenario.task.local_steps * self.cycles_per_sample[devices]
-        return training + fixed[devices] + encode[devices] * self.codec.encode_effort(bits)
+    @property
+    def local_steps(self) -> int:
+        """Those of a plan that chooses none."""
+        return self.scenario.task.local_steps or 1
 
-    def server_cycles(self, bits: Any = 1.0) -> Any:
-        """Return the server's cycles for each gradient of so many bits a weight."""
-        given = self.measured_cycles[1] if self.measured_cycles else self.scenario.server.cycles_per_gradient
-        return given + self._round_cycles[2] * self.codec.decode_effort(bits)
+    @property
+    def downlink_width(self) -> float:
+        """The bits a weight down of a plan that chooses none."""
+        codec = self.scenario.codec
+        return codec.downlink_bits or (_USUAL_DOWNLINK_BITS if codec.charge_downlink else WHOLE)
+
+    @cached_property
+    def deltas(self) -> DeltaCodec:
+        """The downlink's codec."""
+        return DeltaCodec(self.codec.sizes, self.scenario.run.seed)
+
+    @cached_property
+    def header_bits(self) -> int:
+        return 8 * HEADER_BYTES * self.scenario.codec.charge_headers
+
+    # The sizes of work. Each takes numbers or arrays, whose last axis runs over `devices`.
+
+    @cached_property
+    def _device_cycles(self) -> tuple[Floats, ...]:
+        """Over the fleet: the cycles of a round, of a step, and of encoding and decoding a weight at 1 bit."""
+        devices, count = self.scenario.devices, len(self.fleet)
+        if self.measured_cycles:  # They do not tell the parts apart.
+            return self.measured_cycles[0], *np.zeros((3, count))
+        settings = (
+            devices.cycles_per_round,
+            devices.cycles_per_step,
+            devices.encode_cycles_per_weight or (self.codec.encode_cycles_per_weight,),
+            devices.decode_cycles_per_weight or (self.deltas.decode_cycles_per_weight,),
+        )
+        return tuple(cost.per_device(setting, count) for setting in settings)
+
+    def receive_cycles(self, devices: Ints | int, downlink_bits: Any) -> Any:
+        """Return each device's cycles for decoding the model."""
+        codec = self.scenario.codec
+        charged = codec.charge_cycles and codec.charge_downlink
+        return charged * self.deltas.decode_cycles(downlink_bits, self._device_cycles[3][devices])
+
+    def codec_cycles(self, devices: Ints | int, bits: Any, downlink_bits: Any) -> Any:
+        """Return each device's cycles for decoding the model and encoding its gradient."""
+        weights = self.codec.weights * self.scenario.codec.charge_cycles
+        encode = weights * self._device_cycles[2][devices] * self.codec.encode_effort(bits)
+        return encode + self.receive_cycles(devices, downlink_bits)
+
+    def cycles(
+        self, devices: Ints | int, batch: Any, bits: Any = 1.0, steps: Any = None, downlink_bits: Any = None
+    ) -> Any:
+        """Return each device's cycles for a round of local steps on `batch` samples each, and the codec."""
+        per_round, per_step = (cycles[devices] for cycles in self._device_cycles[:2])
+        steps = self.local_steps if steps is None else steps
+        training = per_round + steps * (per_step + batch * self.cycles_per_sample[devices])
+        width = self.downlink_width if downlink_bits is None else downlink_bits
+        return training + self.codec_cycles(devices, bits, width)
+
+    def scoring_cycles(self, devices: Ints, samples: Any) -> Any:
+        """Return each device's cycles for forward passes alone."""
+        passes = self._device_cycles[1][devices] * (samples > 0) + samples * self.cycles_per_sample[devices]
+        return FORWARD_SHARE * passes
+
+    def send_cycles(self, downlink_bits: Any) -> Any:
+        """Return the server's cycles for encoding one device's copy of the model."""
+        codec = self.scenario.codec
+        charged = codec.charge_cycles and codec.charge_downlink and not self.measured_cycles
+        return charged * self.deltas.encode_cycles(downlink_bits)
+
+    def fold_cycles(self, bits: Any) -> Any:
+        """Return the server's cycles for decoding one gradient and adding it in."""
+        if self.measured_cycles:
+            return self.measured_cycles[1] + np.zeros(np.shape(bits))
+        codec, given = self.codec, self.scenario.server.cycles_per_gradient
+        decode = (
+            self.scenario.codec.charge_cycles * codec.decode_cycles_per_weight * codec.decode_effort(bits)
+        )
+        return (given or _REPLY_CYCLES + _FOLD_CYCLES_PER_WEIGHT * codec.weights) + decode * codec.weights
+
+    def server_cycles(self, bits: Any = 1.0, downlink_bits: Any = None) -> Any:
+        """Return the server's cycles for each chosen device, both ways. `step_cycles` come on top."""
+        return self.fold_cycles(bits) + self.send_cycles(
+            self.downlink_width if downlink_bits is None else downlink_bits
+        )
+
+    @property
+    def step_cycles(self) -> float:
+        """The server's cycles in a round, however many devices it has."""
+        return (
+            0.0 if self.scenario.server.cycles_per_gradient or self.measured_cycles else self.optimizer_cycles
+        )
 
     @cached_property
     def server_cycles_per_gradient(self) -> float:
@@ -71,8 +164,19 @@ class Problem:
         return float(self.server_cycles())
 
     def payload_bits(self, bits: Any) -> Any:
-        """Return the size of an upload at `bits` a weight, with its headers and buffers."""
-        return self.codec.payload_bits(bits) + 32 * self.buffers
+        """Return the most bits of an upload at `bits` a weight, with its headers and buffers."""
+        return self.codec.payload_bits(bits) + 32 * self.buffers + self.header_bits
+
+    def download_bits(self, downlink_bits: Any) -> Any:
+        """Return the same of a download."""
+        return self.deltas.payload_bits(downlink_bits) + 32 * self.buffers + self.header_bits
+
+    def download_s(self, observation: Observation, devices: Ints, size_bits: Any, count: Any) -> Any:
+        """Return each download's time on the air, if `count` devices are chosen: a radio's band is split."""
+        if observation.downlink_bps is None:
+            return np.zeros(np.broadcast_shapes(np.shape(size_bits), devices.shape))
+        split = count if observation.uplink_bps is None else 1
+        return observation.message_s + size_bits * split / observation.downlink_bps[devices]
 
     def max_rate_bps(self, observation: Observation, devices: Ints, bandwidth_hz: Any) -> Any:
         """Return each device's rate at full power. The last axis runs over `devices`."""
@@ -88,20 +192,60 @@ class Problem:
         bandwidth_hz = bandwidth_hz or self.scenario.channel.bandwidth_hz / max(len(online), 1)
         return online[self.max_rate_bps(observation, online, bandwidth_hz) > self.fleet.rate_min_bps[online]]
 
-    def work(
-        self, observation: Observation, plan: Decision, delivered: Bools, payload_bits: Floats | None = None
-    ) -> Work:
-        """Return a plan's work, with the server's on those `delivered`. Uploads are as planned by default."""
+    # From a plan to its bill.
+
+    def completed(self, plan: Decision) -> Decision:
+        """Return a plan with the steps and the downlink that it left open, and batches of `min_batch` or more."""
+        count = len(plan.devices)
+        return replace(
+            plan,
+            batch=np.maximum(plan.batch, self.min_batch),
+            steps=np.full(count, self.local_steps) if plan.steps is None else plan.steps,
+            downlink_bits=np.full(count, self.downlink_width)
+            if plan.downlink_bits is None
+            else plan.downlink_bits,
+        )
+
+    def exchange(self, plan: Decision) -> Exchange:
+        """Return a plan's training exchange, if every payload fills its budget and every gradient arrives."""
+        plan, devices = self.completed(plan), plan.devices
+        server_cycles = float(self.server_cycles(plan.bits, plan.downlink_bits).sum())
+        return Exchange(
+            purpose="train",
+            plan=plan,
+            downlink_bits=self.download_bits(plan.downlink_bits),
+            uplink_bits=self.payload_bits(plan.bits) + np.zeros(len(devices)),
+            cycles=self.cycles(devices, plan.batch, plan.bits, plan.steps, plan.downlink_bits),
+            codec_cycles=self.codec_cycles(devices, plan.bits, plan.downlink_bits),
+            validation_cycles=np.zeros(len(devices)),
+            server_cycles=server_cycles + self.step_cycles * bool(len(devices)),
+        )
+
+    def work(self, observation: Observation, exchange: Exchange) -> Work:
+        """Return an exchange on this round's links."""
+        plan, devices, bits = exchange.plan, exchange.plan.devices, exchange.uplink_bits
+        if observation.message_s:
+            plan = replace(
+                plan, rate_bps=np.maximum(bits, 1) / (bits / plan.rate_bps + observation.message_s)
+            )
+        round_trip_s = observation.round_trip_s
         return Work(
             decision=plan,
-            gain=observation.gain[plan.devices],
-            cycles=self.cycles(plan.devices, plan.batch, plan.bits),
-            payload_bits=self.payload_bits(plan.bits) if payload_bits is None else payload_bits,
-            downlink_s=observation.delay_s[plan.devices],
-            server_cycles=float(self.server_cycles(plan.bits)[delivered].sum()),
+            gain=observation.gain[devices],
+            cycles=exchange.cycles,
+            payload_bits=bits,
+            downlink_s=self.download_s(observation, devices, exchange.downlink_bits, len(devices)),
+            round_trip_s=np.zeros(len(devices)) if round_trip_s is None else round_trip_s[devices],
+            sharing=observation.sharing,
+            server_cycles=exchange.server_cycles,
             ris_elements_on=0,
             latency_limit_s=observation.targets.latency_s,
         )
+
+    def bill(self, observation: Observation, work: Decision | Exchange) -> Bill:
+        """Return what the ledger would charge for a plan or an exchange, apart from any RIS."""
+        exchange = self.exchange(work) if isinstance(work, Decision) else work
+        return billing.charge(self.scenario, self.fleet, self.work(observation, exchange))
 
     def nobody(self) -> Decision:
         """Return the plan of an empty round."""
@@ -117,6 +261,8 @@ class Policy(ABC):
 
     #: The entries of the state that are virtual queues, for the log and the metrics.
     queues: ClassVar[tuple[str, ...]] = ()
+    #: Whether `Feedback.loss_rms` must be over single samples, which takes devices a little longer.
+    wants_sample_losses: ClassVar[bool] = False
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem

@@ -1,7 +1,9 @@
-"""The clock rule: every chosen device gets one deadline, and runs as slowly as that allows.
+"""The clock rule: every chosen device gets one deadline, and the clock that meets it on the least energy.
 
-Energy goes with the square of the clock, so finishing early is waste.
+Under κf³ finishing early is waste. Where idling costs power, it may be the cheapest of all.
 """
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +12,9 @@ from joulefl.core import cost
 from joulefl.core.records import Decision, Floats, Ints, Observation
 
 #: The shares of a round that the server may be given. The energy is flat near the best one.
-_SERVER_SHARES = np.geomspace(0.004, 0.8, 40)[:, None]
+_SERVER_SHARES = np.geomspace(0.004, 0.8, 40)
+#: Where the lengths that are tried lie between the shortest round (0) and the deadline (1), in logs.
+_LENGTHS = np.linspace(0, 1, 12) ** 2
 _REPAYMENT_ROUNDS = 8
 
 
@@ -20,10 +24,10 @@ def repaid_limit_s(limit_s: float, owed_s: float) -> float:
 
 
 def one_sample_s(problem: Problem, observation: Observation, devices: Ints, sharing: float) -> Floats:
-    """Return how soon each device could deliver one sample, with so many `sharing` the band."""
+    """Return how soon each device could deliver its least batch, with so many `sharing` the band."""
     bits, share_hz = problem.codec.widths[0], problem.scenario.channel.bandwidth_hz / sharing
     upload_s = problem.payload_bits(bits) / problem.max_rate_bps(observation, devices, share_hz)
-    compute_s = problem.cycles(devices, 1, bits) / problem.fleet.freq_max_hz[devices]
+    compute_s = problem.cycles(devices, problem.min_batch, bits) / problem.fleet.freq_max_hz[devices]
     return observation.delay_s[devices] + compute_s + upload_s
 
 
@@ -36,28 +40,37 @@ def slow_to_deadline(
     bandwidth_hz: Floats,
     weight: Floats,
     deadline_s: float,
+    steps: Ints | None = None,
+    downlink_bits: Floats | None = None,
 ) -> Decision:
-    """Return the plan that sends at full power and ends at `deadline_s`, on the least processor energy.
+    """Return the plan that sends at full power and ends by `deadline_s` on the least energy, idling included.
 
     Where even full clocks are too slow, the round ends as early as it can.
     """
     fleet, server = problem.fleet, problem.scenario.server
-    rate_bps = problem.max_rate_bps(observation, devices, bandwidth_hz)
-    cycles, server_cycles = problem.cycles(devices, batch, bits), problem.server_cycles(bits).sum()
-    fixed_s = observation.delay_s[devices] + problem.payload_bits(bits) / rate_bps
-    soonest_s = float((fixed_s + cycles / fleet.freq_max_hz[devices]).max())
+    rate_bps, top_hz = problem.max_rate_bps(observation, devices, bandwidth_hz), fleet.freq_max_hz[devices]
+    plan = Decision(devices, bits, batch, top_hz, bandwidth_hz, rate_bps, weight, server.freq_max_hz)
+    plan = problem.completed(replace(plan, steps=steps, downlink_bits=downlink_bits))
+    work = problem.work(observation, problem.exchange(plan))
+    cycles, server_cycles = work.cycles, work.server_cycles
+    air_s = work.downlink_s + work.payload_bits / work.decision.rate_bps
+    fixed_s = work.round_trip_s + cost.air_wait_s(air_s, work.sharing)
+    soonest_s = float((fixed_s + cycles / top_hz).max())
     least_server_s, most_server_s = server_cycles / server.freq_max_hz, server_cycles / server.freq_min_hz
-    deadline_s = max(deadline_s, soonest_s + least_server_s)
+    shortest_s = soonest_s + least_server_s
+    lengths = _LENGTHS if problem.idle_power_w or any(fleet.power_tables) else np.ones(1)
+    shares = _SERVER_SHARES if most_server_s > least_server_s else _SERVER_SHARES[:1]
 
-    server_s = np.clip(
-        _SERVER_SHARES * deadline_s, least_server_s, min(most_server_s, deadline_s - soonest_s)
-    )
-    freq_hz = fleet.clock_hz(devices, cycles / np.maximum(deadline_s - server_s - fixed_s, 1e-12))
+    # Each row is one length of the round, with one share of it for the server.
+    length_s = np.repeat(shortest_s * max(deadline_s / shortest_s, 1) ** lengths, len(shares))
+    server_s = np.clip(np.resize(shares, len(length_s)) * length_s, least_server_s, most_server_s)
+    device_s = np.maximum(length_s - server_s, soonest_s)[:, None]
+    freq_hz = fleet.clock_hz(devices, cycles / np.maximum(device_s - fixed_s, 1e-12))
     # Devices on clock steps may all end early; the server takes up that slack.
-    left_s = deadline_s - (fixed_s + cycles / freq_hz).max(axis=1)
-    server_hz = np.clip(server_cycles / np.maximum(left_s, 1e-12), server.freq_min_hz, server.freq_max_hz)
-    energy_j = cost.cpu_energy_j(fleet.kappa[devices], cycles, freq_hz).sum(axis=1)
-    best = int(np.argmin(energy_j + cost.cpu_energy_j(server.kappa, server_cycles, server_hz)))
-    return Decision(
-        devices, bits, batch, freq_hz[best], bandwidth_hz, rate_bps, weight, float(server_hz[best])
-    )
+    slowest_s = (fixed_s + cycles / freq_hz).max(axis=1)
+    server_hz = server_cycles / np.maximum(length_s - slowest_s, 1e-12)
+    server_hz = np.clip(server_hz, server.freq_min_hz, server.freq_max_hz)
+    energy_j = (fleet.cycle_j(devices, freq_hz) * cycles).sum(axis=1)
+    energy_j += cost.cpu_energy_j(server.kappa, server_cycles, server_hz)
+    best = int(np.argmin(energy_j + problem.idle_power_w * (slowest_s + server_cycles / server_hz)))
+    return replace(plan, freq_hz=freq_hz[best], server_freq_hz=float(server_hz[best]))

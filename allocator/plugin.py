@@ -32,6 +32,8 @@ class PluginPolicy(Policy):
                 "defines decide(observation, state)"
             )
         self._policy, self.queues = policy, policy.queues  # type: ignore[misc]
+        # Nothing tells whether it reads them.
+        self.wants_sample_losses = type(policy).update is not Policy.update  # type: ignore[misc]
         self._decide_at = defined_at(policy.decide, self._where)
 
     def start(self) -> State:
@@ -44,7 +46,7 @@ class PluginPolicy(Policy):
             plan = self._policy.decide(observation, state)
             if not isinstance(plan, Decision):
                 raise InputError(f"{where}: decide should return a Decision, not {type(plan).__name__}")
-            arrays: dict[str, Any] = {name: np.asarray(getattr(plan, name)) for name in _ARRAYS}
+            arrays: dict[str, Any] = {name: np.asarray(getattr(plan, name)) for name in _given(plan)}
             plan = replace(plan, **arrays)
             if fault := fault_in(self.problem, observation, plan):
                 raise InputError(f"{where}: in the plan for round {observation.round}, {fault}")
@@ -66,10 +68,14 @@ class PluginPolicy(Policy):
         return state
 
 
+def _given(plan: Decision) -> list[str]:
+    return [*_ARRAYS, *(name for name in ("steps", "downlink_bits") if getattr(plan, name) is not None)]
+
+
 def fault_in(problem: Problem, observation: Observation, plan: Decision) -> str | None:
     """Return why the devices and the server could not carry a plan out, or None if they can."""
     devices, fleet, server = plan.devices, problem.fleet, problem.scenario.server
-    for name in _ARRAYS:
+    for name in _given(plan):
         values = getattr(plan, name)
         if values.shape != (devices.size,) or not np.isfinite(values).all():
             return f"{name} should hold one finite number for each chosen device"
@@ -81,6 +87,13 @@ def fault_in(problem: Problem, observation: Observation, plan: Decision) -> str 
         return "devices should be the indices of devices that are online, in ascending order"
     if plan.batch.dtype.kind not in "iu" or not ((plan.batch >= 1) & (plan.batch <= MAX_BATCH)).all():
         return f"batch should hold integers from 1 to {MAX_BATCH:,}"
+    if plan.steps is not None and (plan.steps.dtype.kind not in "iu" or not (plan.steps >= 1).all()):
+        return "steps should hold integers of 1 or more"
+    if (
+        plan.downlink_bits is not None
+        and not ((plan.downlink_bits >= 0.1) & (plan.downlink_bits <= 32)).all()
+    ):
+        return "downlink_bits should lie between 0.1 and 32"
     if any(problem.codec.nearest_width(bits) != bits for bits in set(plan.bits.tolist())):
         return "bits should be widths that the codec has: see its nearest_width"
     if not np.allclose(fleet.clock_hz(devices, plan.freq_hz), plan.freq_hz, rtol=_SLACK - 1):

@@ -9,9 +9,11 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from joulefl.client.hardware.instruments import Instruments
+from joulefl.client.replica import Lookup
 from joulefl.client.worker import Worker
 from joulefl.core.errors import InputError, PayloadError
-from joulefl.core.messages import RECORD, Fields, Hello, Setup, TestRequest, TrainRequest
+from joulefl.core.identity import require_same_task
+from joulefl.core.messages import RECORD, Fields, Setup, TestRequest, TrainRequest
 from joulefl.core.probes import PROBE, ProbeRequest
 from joulefl.core.scenario import Scenario
 from joulefl.tasks.base import Trainer
@@ -25,9 +27,13 @@ class Local:
     data_dir: str | None = None
     plugins: tuple[str, ...] = ()
     instruments: Instruments = field(default_factory=Instruments)
+    save_model: Path | None = None
+    """Where to keep the run's final model."""
 
 
-def make_client_app(local: Local | None = None, trainer: Trainer | None = None) -> ClientApp:
+def make_client_app(
+    local: Local | None = None, trainer: Trainer | None = None, lookup: Lookup | None = None
+) -> ClientApp:
     """Return the app of a device. A simulation passes its `trainer`, and with it vouches for the scenario.
 
     A device's name is the one that it proved to the server, else `name` in its node config, else the
@@ -41,7 +47,7 @@ def make_client_app(local: Local | None = None, trainer: Trainer | None = None) 
             scenario = _read_scenario(scenario_json)
             workers.clear()
             scenario = scenario if trainer else _on_this_device(scenario, own)
-            workers[scenario_json] = Worker(scenario, trainer, own.instruments)
+            workers[scenario_json] = Worker(scenario, trainer, own.instruments, lookup, own.save_model)
         return workers[scenario_json]
 
     def joined(context: Context) -> tuple[Worker, int]:
@@ -55,18 +61,13 @@ def make_client_app(local: Local | None = None, trainer: Trainer | None = None) 
     def join(message: Message, context: Context) -> Message:
         setup = Setup.read(message.content)
         worker = worker_for(setup.scenario)
-        name = setup.name or _configured_name(context, worker.scenario)
+        name = setup.name or _configured_name(context, worker.names)
         if name not in worker.indices:
             raise InputError(f"the server's scenario has no device named {name!r}: see devices.names")
-        signature = worker.trainer.layout.signature
-        if signature != setup.signature:
-            raise InputError(f"this device's model has {signature}, but the server's has {setup.signature}")
+        if not trainer and not worker.scenario.task.accept_changes:
+            require_same_task(setup.identity, worker.trainer.identity, "this device's task")
         context.state[RECORD] = ConfigRecord({"scenario": setup.scenario, "name": name})
-        samples = worker.trainer.samples(worker.indices[name])
-        hardware = own.instruments.describe()
-        if not worker.trainer.server_has_data:  # The server has no sample to count the work on.
-            hardware["cycles_per_sample"] = worker.trainer.cycles_per_sample
-        return _reply(message, Hello(name=name, signature=signature, samples=samples, hardware=hardware))
+        return _reply(message, worker.hello(name))
 
     @app.query(PROBE)
     def probe(message: Message, context: Context) -> Message:
@@ -98,8 +99,8 @@ def _read_scenario(text: str) -> Scenario:
     raise InputError("the server's scenario is not valid here: install the same joulefl")
 
 
-def _configured_name(context: Context, scenario: Scenario) -> str:
-    config, names = context.node_config, scenario.devices.all_names
+def _configured_name(context: Context, names: tuple[str, ...]) -> str:
+    config = context.node_config
     partition = config.get("partition-id")
     by_partition = names[partition] if isinstance(partition, int) and 0 <= partition < len(names) else ""
     return str(config.get("name", by_partition))

@@ -1,36 +1,43 @@
-"""A device's copy of the model."""
+"""A device's copies of the model."""
+
+from collections.abc import Callable
 
 import numpy as np
 
-from joulefl.core.deltas import DeltaCodec, checksum
-from joulefl.core.messages import TrainRequest, to_vector
+from joulefl.core.deltas import DeltaCodec, checksum, unpack_buffers
+from joulefl.core.messages import ModelRequest, to_vector
 from joulefl.core.records import Vector
-from joulefl.core.scenario import Scenario
 from joulefl.tasks.base import Trainer
+
+#: Finds weights by their checksum. In a simulation the server has made them already.
+Lookup = Callable[[int], Vector | None]
 
 
 class Replica:
-    """Follows the server's weights bit for bit. The devices of a simulation share one."""
+    """Holds, bit for bit, the weights that the server takes each device to hold: one for each kind of request."""
 
-    def __init__(self, scenario: Scenario, trainer: Trainer) -> None:
-        self._layout = trainer.layout
-        self._deltas = DeltaCodec(scenario, trainer.layout)
-        self._version = 0
-        self._weights = trainer.initial_values()[: self._layout.weights]
+    def __init__(self, trainer: Trainer, seed: int, lookup: Lookup | None = None) -> None:
+        layout, self._lookup = trainer.layout, lookup
+        self._deltas = DeltaCodec(layout.sizes, seed)
+        weights, self.initial_buffers = np.split(trainer.initial_values(), [layout.weights])
+        self._initial = checksum(weights), weights
+        self._held: dict[tuple[int, type], tuple[int, Vector]] = {}
 
-    def values(self, request: TrainRequest) -> Vector | None:
-        """Return the request's weights and buffers, or None if its deltas do not lead from this copy."""
+    def values(self, device: int, request: ModelRequest) -> Vector | None:
+        """Return the request's weights and buffers, or None if it starts from weights that are not here."""
+        weights = self._lookup(request.checksum) if self._lookup else None
+        if weights is None:
+            if (weights := self._weights(device, request)) is None:
+                return None
+            self._held[device, type(request)] = request.checksum, weights
+        return np.concatenate([weights, unpack_buffers(request.buffers, self.initial_buffers)])
+
+    def _weights(self, device: int, request: ModelRequest) -> Vector | None:
         if request.weights:
-            weights = to_vector(request.weights, self._layout.weights)
-        else:
-            weights, missed = self._weights, request.version - self._version
-            if not 0 <= missed <= len(request.deltas):
-                return None
-            for version, delta in enumerate(
-                request.deltas[len(request.deltas) - missed :], self._version + 1
-            ):
-                weights = self._deltas.apply(weights, delta, version)
-            if checksum(weights) != request.checksum:
-                return None
-        self._weights, self._version = weights, request.version
-        return np.concatenate([weights, to_vector(request.buffers, self._layout.buffers)])
+            return to_vector(request.weights, len(self._initial[1]))
+        weights = dict([self._initial, self._held.get((device, type(request)), self._initial)]).get(
+            request.base
+        )
+        if weights is not None and request.delta:
+            weights = self._deltas.apply(weights, request.delta, (request.base, request.version))
+        return weights if weights is not None and checksum(weights) == request.checksum else None

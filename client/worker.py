@@ -1,66 +1,145 @@
 """A device's work: gradients, scores and, on a real network, the timing of both."""
 
+import logging
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors.numpy import save as model_bytes
 
 from joulefl.client.hardware.instruments import Instruments
-from joulefl.client.replica import Replica
+from joulefl.client.local_steps import local_sgd
+from joulefl.client.replica import Lookup, Replica
 from joulefl.core import rng
 from joulefl.core.codecs import make_codec
-from joulefl.core.messages import TestReply, TestRequest, TrainReply, TrainRequest, to_bytes, to_vector
+from joulefl.core.deltas import pack_buffers
+from joulefl.core.files import write_atomically
+from joulefl.core.messages import (
+    Hello,
+    ModelRequest,
+    TestReply,
+    TestRequest,
+    TrainReply,
+    TrainRequest,
+    to_vector,
+)
 from joulefl.core.probes import ProbeReply, ProbeRequest
+from joulefl.core.records import Vector
 from joulefl.core.scenario import Scenario
 from joulefl.tasks import make_trainer
 from joulefl.tasks.base import Trainer
+
+log = logging.getLogger(__name__)
+
+Fields = dict[str, Any]
 
 
 class Worker:
     """The data, model and codec of one scenario, loaded once. The devices of a simulation share one."""
 
-    def __init__(self, scenario: Scenario, trainer: Trainer | None, instruments: Instruments) -> None:
+    def __init__(
+        self,
+        scenario: Scenario,
+        trainer: Trainer | None,
+        instruments: Instruments,
+        lookup: Lookup | None = None,
+        save_model: Path | None = None,
+    ) -> None:
         self.scenario = scenario
         self.trainer = trainer or make_trainer(scenario)
-        self.indices = {name: index for index, name in enumerate(scenario.devices.all_names)}
-        self._instruments = instruments
+        self.names = scenario.devices.all_names
+        self.indices = {name: index for index, name in enumerate(self.names)}
+        self._instruments, self._save_model = instruments, save_model
         self._codec = make_codec(scenario.codec, self.trainer.layout.sizes)
-        self._replica = Replica(scenario, self.trainer)
+        self._replica = Replica(self.trainer, scenario.run.seed, lookup)
+        self._residuals: dict[int, Vector] = {}
+        """For a codec with error feedback: what each device's payloads have missed so far."""
         self._is_warm = False
 
-    def train(self, device: int, request: TrainRequest) -> TrainReply:
-        began_s = time.perf_counter()
-        with self._instruments.working(request.freq_hz) as readings:
-            fields, compute_s = self._work(device, request)
-        if self.scenario.network.real:
-            readings |= self._timings(began_s, compute_s)
-        return TrainReply(round=request.round, readings=readings, **fields)
+    def hello(self, name: str) -> Hello:
+        trainer, device, hardware = self.trainer, self.indices[name], self._instruments.describe()
+        samples, (validation_samples, test_samples) = trainer.samples(device), trainer.held_out(device)
+        measured: dict[str, Any] = {}
+        if not trainer.server_has_data:  # The server has no sample to measure these on.
+            hardware["cycles_per_sample"] = trainer.cycles_per_sample
+            measured = {"additive": trainer.additive, "inputs": trainer.inputs, "maps": dict(trainer.maps)}
+        return Hello(
+            name=name,
+            signature=trainer.layout.signature,
+            samples=samples,
+            validation_samples=validation_samples,
+            test_samples=test_samples,
+            sample_weight=float(trainer.sample_weight(device)),
+            min_batch=trainer.min_batch,
+            saves_model=self._save_model is not None,
+            hardware=hardware,
+            **measured,
+        )
 
-    def _work(self, device: int, request: TrainRequest) -> tuple[dict[str, Any], float]:
-        """Return the reply's fields, and the time of the part that is done in every round."""
-        began_s = time.perf_counter()
-        values = self._replica.values(request)
-        if values is None:
-            return {"status": "stale"}, 0.0
-        update = self.trainer.train(values, device, request.round, request.batch, request.version)
-        if not np.isfinite(update.gradient).all():
-            return {"status": "non-finite"}, 0.0
-        seed = rng.key(self.scenario.run.seed, "dither", device, request.round)
-        fields = {
-            "gradient": self._codec.encode(update.gradient, request.bits, seed),
-            "buffers": to_bytes(update.buffers),
-            "loss_rms": float(update.loss_rms),
-        }
-        compute_s, metric = time.perf_counter() - began_s, update.metric
-        if samples := request.validation_samples:
-            metric = self.trainer.score_on_device(values, device, request.round, samples, test=False).value
-        return fields | {"metric": float(metric)}, compute_s
+    def train(self, device: int, request: TrainRequest) -> TrainReply:
+        return TrainReply(**self._timed(self._train, device, request))
 
     def test(self, device: int, request: TestRequest) -> TestReply:
-        layout = self.trainer.layout
-        values = to_vector(request.values, layout.weights + layout.buffers)
-        score = self.trainer.score_on_device(values, device, request.round, request.samples, test=True)
-        return TestReply(round=request.round, metric=score.value, samples=score.samples)
+        return TestReply(**self._timed(self._test, device, request))
+
+    def _timed(
+        self, work: Callable[[Vector, int, Any], Fields], device: int, request: ModelRequest
+    ) -> Fields:
+        """Return the fields of the reply to a request, with the board's readings."""
+        began_s = time.perf_counter()
+        with self._instruments.working(request.freq_hz) as readings:
+            values = self._replica.values(device, request)
+            fields = {"status": "stale"} if values is None else work(values, device, request)
+            compute_s = time.perf_counter() - began_s
+            if values is not None and request.validation_samples:
+                # The same samples choose the best model each time; an estimate takes fresh ones.
+                key = request.round if isinstance(request, TrainRequest) else 0
+                tally = self.trainer.tally(values, device, key, "validation", request.validation_samples)
+                fields |= {"tally": tally.state, "tally_samples": tally.samples}
+        if self.scenario.network.real:
+            readings |= self._timings(began_s, compute_s)
+        return fields | {"round": request.round, "readings": readings}
+
+    def _train(self, values: Vector, device: int, request: TrainRequest) -> Fields:
+        trainer, scenario, weights = self.trainer, self.scenario, self.trainer.layout.weights
+        correction = to_vector(request.correction, weights) if request.correction else None
+        batch = max(request.batch, trainer.min_batch)
+        with trainer.training(
+            values, device, request.round, request.version, request.sample_losses
+        ) as session:
+            gradient = local_sgd(session, scenario.task, batch, request.steps, correction)
+            buffers = session.buffers()
+        if not np.isfinite(gradient).all():
+            return {"status": "non-finite"}
+        fields: Fields = {
+            "gradient": self._encode(gradient, device, request),
+            "buffers": pack_buffers(buffers, values[weights:]),
+            "loss_rms": float(session.loss_rms),
+        }
+        if scenario.evaluation.source == "training":
+            fields |= {"tally": session.tally.state, "tally_samples": session.tally.samples}
+        return fields if trainer.server_has_data else fields | {"samples": trainer.samples(device)}
+
+    def _encode(self, gradient: Vector, device: int, request: TrainRequest) -> bytes:
+        seed = rng.key(self.scenario.run.seed, "dither", device, request.round)
+        if not self._codec.error_feedback:
+            return self._codec.encode(gradient, request.bits, seed)
+        gradient = gradient + self._residuals.get(device, np.float32(0))
+        payload, estimate = self._codec.encode_with_estimate(gradient, request.bits, seed)
+        self._residuals[device] = gradient - estimate
+        return payload
+
+    def _test(self, values: Vector, device: int, request: TestRequest) -> Fields:
+        if request.save and self._save_model:
+            self._save_model.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._save_model, model_bytes(self.trainer.export(values, request.version)))
+            log.info("The final model is in %s", self._save_model)
+        if request.test_samples == 0:
+            return {}
+        tally = self.trainer.tally(values, device, 0, "test", request.test_samples)
+        return {"test_tally": tally.state, "test_samples": tally.samples}
 
     def probe(self, device: int, request: ProbeRequest) -> ProbeReply:
         """Time a gradient of the untrained model, if one is asked for. Nothing of it leaves the device."""
@@ -75,7 +154,10 @@ class Worker:
 
     def _trial_s(self, device: int, batch: int) -> float:
         began_s = time.perf_counter()
-        gradient = self.trainer.train(self.trainer.initial_values(), device, 1, batch, 0).gradient
+        with self.trainer.training(self.trainer.initial_values(), device, 1, 0) as session:
+            gradient = local_sgd(
+                session, self.scenario.task, batch, self.scenario.task.local_steps or 1, None
+            )
         if np.isfinite(gradient).all():
             self._codec.encode(gradient, self._codec.nearest_width(1.0), 0)
         return time.perf_counter() - began_s

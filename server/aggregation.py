@@ -1,98 +1,106 @@
-"""Check the devices' replies, and fold the good ones into one gradient."""
+"""Check the devices' replies, and fold the good ones into one update."""
 
-import logging
-from collections.abc import Iterable
+import math
+from collections.abc import Callable
 
 import numpy as np
-from flwr.app import Message
 
 from joulefl.allocator.base import Problem
 from joulefl.core import rng
+from joulefl.core.deltas import unpack_buffers
 from joulefl.core.errors import PayloadError
-from joulefl.core.messages import TrainReply, to_vector
-from joulefl.core.records import Decision, Vector
+from joulefl.core.messages import TrainReply
+from joulefl.core.records import Decision, Floats, Vector
+from joulefl.server.guard import BUFFERS, GRADIENT, LOSS, Guard
+from joulefl.server.optimizer import Update, norm
+from joulefl.server.replies import Replies
 from joulefl.server.round import Uploads
 
-log = logging.getLogger(__name__)
-
-
-def read_replies(
-    messages: Iterable[tuple[int, Message]], round_number: int
-) -> tuple[dict[int, TrainReply], dict[int, str]]:
-    """Split (device, message) pairs into well-formed replies to this round, and failures."""
-    replies, failures = {}, {}
-    for device, message in messages:
-        if message.has_error():
-            failures[device] = "error"
-            log.warning("Round %d: a device failed: %.300r", round_number, message.error.reason)
-            continue
-        try:
-            reply = TrainReply.read(message.content)
-        except PayloadError:
-            failures[device] = "malformed"
-        else:
-            if reply.round == round_number:
-                replies[device] = reply
-    return replies, failures
+_FAILED = {
+    "non-finite": "sent a gradient that is not finite. Check its data for NaN",
+    "malformed": "sent a reply that cannot be read",
+}
 
 
 def aggregate(
     problem: Problem,
     round_number: int,
-    decision: Decision,
-    replies: dict[int, TrainReply],
-    failures: dict[int, str],
-) -> tuple[Uploads, Vector | None, Vector]:
-    """Return what became of the uploads, their mean gradient if there is any, and their mean buffers.
+    plan: Decision,
+    replies: Replies[TrainReply],
+    buffers: Vector,
+    guard: Guard,
+    loss_weights: Floats,
+    on_gradient: Callable[[int, Vector], None] | None = None,
+) -> tuple[Uploads, Update | None]:
+    """Return what became of the uploads, and their update if there is any. `buffers` are those sent down.
 
-    They are combined in the fleet's order, whatever the order of arrival. `failures` are those known already.
+    They are combined in the fleet's order, whatever the order of arrival, with one gradient held at a time.
+    `loss_weights`, over the fleet, restore the class weights that cancel within one device's batch.
     """
-    chosen = decision.devices.tolist()
-    failures = {device: failures[device] for device in chosen if device in failures}
-    payload_bits = np.array(problem.payload_bits(decision.bits), dtype=float) + np.zeros(len(chosen))
-    gradient, buffers = np.zeros(problem.codec.weights, dtype=np.float32), np.zeros(problem.buffers)
-    summed, total = problem.scenario.optimizer.combine == "sum", 0.0
-    weights = np.ones(len(chosen)) if problem.scenario.optimizer.combine == "equal" else decision.weight
-    shares = weights / weights.sum() if chosen else weights
-    for slot, (device, share) in enumerate(zip(chosen, shares.tolist(), strict=True)):
-        if (reply := replies.get(device)) is None:
-            failures.setdefault(device, "timeout")
-            continue
-        payload_bits[slot] = 8 * (len(reply.gradient) + len(reply.buffers))
+    chosen, failures, scales = plan.devices.tolist(), dict(replies.failures), {}
+    changes = _buffer_changes(replies, buffers, failures, guard)
+    combine, gradient = problem.scenario.optimizer.combine, np.zeros(problem.codec.weights, np.float32)
+    weights = plan.weight if combine == "mean" else np.ones(len(chosen))
+    shares = weights / weights.sum() if chosen and combine != "sum" else weights
+    moved, buffer_share = np.zeros(len(buffers)), 0.0
+    for device, bits, share in zip(chosen, plan.bits.tolist(), shares.tolist(), strict=True):
         if device in failures:
             continue
-        seed = rng.key(problem.scenario.run.seed, "dither", device, round_number)
-        decoded = _decode(problem, reply, float(decision.bits[slot]), seed)
-        if isinstance(decoded, str):
-            failures[device] = decoded
+        reply, seed = replies.good[device], rng.key(problem.scenario.run.seed, "dither", device, round_number)
+        try:
+            own = problem.codec.decode(reply.gradient, bits, seed)
+        except PayloadError:
+            failures[device] = "malformed"
             continue
-        gradient += decoded[0] if summed else share * decoded[0]
-        buffers += share * decoded[1].astype(float)
-        total += share
+        if not math.isfinite(size := norm(own)):
+            failures[device] = "non-finite"
+            continue
+        sizes = {LOSS: abs(reply.loss_rms), GRADIENT: size, BUFFERS: norm(changes[device])}
+        faulty = any([guard.is_fault(device, kind, size) for kind, size in sizes.items()])  # noqa: C419
+        (guard.unlike if faulty else guard.good)(device)
+        if (scale := guard.scale(device, GRADIENT, sizes[GRADIENT], faulty)) < 1 or faulty:
+            scales[device], own = scale, own * np.float32(scale)
+        gradient += float(share * loss_weights[device]) * own
+        if not faulty:
+            moved += share * guard.scale(device, BUFFERS, sizes[BUFFERS], faulty) * changes[device]
+            buffer_share += share
+        if on_gradient:
+            on_gradient(device, own)
+
+    for device, failure in failures.items():
+        if failure in _FAILED or failure == "error":
+            guard.failed(device, _FAILED.get(failure) or f"failed: {replies.reasons.get(device, '')!r:.300}")
     delivered = np.array([device not in failures for device in chosen], dtype=bool)
-    if total and not summed:
+    losses = np.array([np.nan if device in failures else replies.good[device].loss_rms for device in chosen])
+    uploads = Uploads(delivered, losses, replies.good, failures, scales)
+    if not (total := float(shares[delivered].sum())):
+        return uploads, None
+    if combine != "sum":
         gradient /= total
-    mean_buffers = (buffers / (total or 1)).astype(np.float32)
-    losses = np.array([np.nan if device in failures else replies[device].loss_rms for device in chosen])
-    return (
-        Uploads(delivered, payload_bits, losses, replies, failures),
-        gradient if total else None,
-        mean_buffers,
-    )
+    buffers = np.where(moved, buffers + moved / (buffer_share or 1), buffers).astype(np.float32)
+    steps = float(np.average(problem.completed(plan).steps, weights=shares * delivered))  # type: ignore[arg-type]
+    return uploads, Update(gradient, buffers, int(plan.batch[delivered].sum()), steps)
 
 
-def _decode(problem: Problem, reply: TrainReply, bits: float, seed: int) -> tuple[Vector, Vector] | str:
-    """Return a reply's gradient and buffers, or the name of its failure."""
-    if reply.status != "ok":
-        return "non-finite" if reply.status == "non-finite" else "error"
-    try:
-        gradient = problem.codec.decode(reply.gradient, bits, seed)
-        buffers = to_vector(reply.buffers, problem.buffers)
-    except PayloadError:
-        return "malformed"
-    # The squared norm also catches finite values whose squares would overflow inside the optimizer.
-    # einsum, unlike @, wakes no BLAS threads, which would then spin.
-    with np.errstate(over="ignore", invalid="ignore"):
-        squares = np.einsum("i,i", gradient, gradient) + np.einsum("i,i", buffers, buffers)
-        finite = np.isfinite(squares + np.float32(reply.loss_rms))
-    return (gradient, buffers) if finite else "non-finite"
+def _buffer_changes(
+    replies: Replies[TrainReply], buffers: Vector, failures: dict[int, str], guard: Guard
+) -> dict[int, Vector]:
+    """Return how each device changed the buffers. Add to `failures` what shows without decoding a gradient."""
+    changes = {}
+    for device, reply in sorted(replies.good.items()):
+        if device in failures:
+            continue
+        try:
+            own = unpack_buffers(reply.buffers, buffers)
+        except PayloadError:
+            failures[device] = "malformed"
+            continue
+        with np.errstate(all="ignore"):
+            change = np.where(own == buffers, 0, own - buffers)
+        if reply.status != "ok" or not math.isfinite(norm(change) + reply.loss_rms):
+            failures[device] = "malformed" if reply.status == "stale" else "non-finite"
+            continue
+        changes[device] = change
+        guard.introduce(device, LOSS, abs(reply.loss_rms))
+        guard.introduce(device, BUFFERS, norm(change))
+    return changes

@@ -14,11 +14,11 @@ from joulefl.core.records import Emulator, State
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.run import Targets
 from joulefl.server.callbacks.base import Callback, Status
+from joulefl.server.runs.earlier import starting_values
 from joulefl.server.runs.folder import RunFolder
 from joulefl.server.runs.record import Summary
 from joulefl.server.runs.recorder import Recorder
 from joulefl.server.runs.resume import run_identity
-from joulefl.server.runs.totals import summarize
 from joulefl.server.strategy import JouleStrategy, NoDevicesError
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,6 @@ class RunLoop:
         folder = RunFolder(out, scenario, resume) if out else None
         self._plugins: dict[Path, ModuleType] = {}
         self._recorder: Recorder | None = None
-        self._retargeted = False
         with read_once(self._plugins):
             self.strategy = JouleStrategy(folder.scenario if folder else scenario, emulator)
             if folder:
@@ -53,6 +52,8 @@ class RunLoop:
         try:
             if self._recorder and (states := self._recorder.open()):
                 self._restore(states)
+            else:
+                self.strategy.model.start_from(starting_values(self.strategy.scenario, self.strategy.trainer))
         except BaseException:
             self.__exit__()
             raise
@@ -80,7 +81,7 @@ class RunLoop:
         strategy, recorder = self.strategy, self._recorder
         for callback in callbacks:
             self._retarget(callback.start(self._status()))
-        finished = strategy.finished(strategy.scenario.run.rounds)
+        finished = strategy.finished
         summary = recorder.stored_result(strategy.allocation.totals.rounds) if recorder and finished else None
         if summary is None:
             with read_once(self._plugins):
@@ -94,7 +95,7 @@ class RunLoop:
         if recorder:
             recorder.begin()
         try:
-            for record in strategy.play(grid, strategy.scenario.run.rounds):
+            for record in strategy.play(grid):
                 if recorder:
                     recorder.add(record)
                 for callback in callbacks:
@@ -103,10 +104,9 @@ class RunLoop:
             if recorder:
                 recorder.checkpoint()
             raise
-        summary = self._summarize(grid)
+        summary = strategy.result()
         if recorder:
-            model = strategy.model
-            recorder.finish(summary, strategy.trainer.export(model.scored_values(), model.steps))
+            recorder.finish(summary, strategy.tensors())
         return summary
 
     def _status(self) -> Status:
@@ -118,17 +118,4 @@ class RunLoop:
             for name, value in targets.model_dump().items():
                 if getattr(targets, name) != getattr(status.targets, name):
                     log.info("targets.%s is %s from round %d on", name, value, status.totals.rounds + 1)
-            self.strategy.allocation.targets, self._retargeted = targets, True
-
-    def _summarize(self, grid: Grid) -> Summary:
-        strategy, now = self.strategy, self.strategy.allocation
-        if not strategy.trainer.server_has_data:
-            strategy.wait_for_devices(grid, 1)
-        final = strategy.evaluation.test(
-            grid, strategy.model.scored_values(), now.totals.rounds, now.targets, True
-        )
-        if final and now.metric.meets(final.value, now.targets):
-            now.totals.mark_reached()
-        return summarize(
-            now.totals, strategy.scenario, now.targets, now.metric, final.value if final else None
-        )
+            self.strategy.retarget(targets)

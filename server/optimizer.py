@@ -11,10 +11,22 @@ import numpy as np
 from joulefl.core.progress import step_worth
 from joulefl.core.records import Layout, Vector
 from joulefl.core.scenario import Scenario
-from joulefl.core.settings.learning import Optimizer
+from joulefl.core.settings.optimizer import Optimizer
 
 #: How many running means of the gradient, or of its square, each optimizer keeps.
-MOMENTS = {"adam": 2, "adagrad": 1, "momentum": 1, "sgd": 0, "fedavg": 0}
+MOMENTS = {"adam": 2, "adagrad": 1, "momentum": 1, "sgd": 0, "fedavg": 0, "fedadam": 2, "scaffold": 0}
+
+
+@dataclass(frozen=True)
+class Update:
+    """A round's replies, combined."""
+
+    gradient: Vector
+    buffers: Vector
+    samples: int
+    """In one local step of all devices together."""
+    steps: float = 1.0
+    """The mean of their local steps."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,7 @@ class Context:
     """Taken so far."""
     samples: int
     """Behind this gradient."""
+    local_steps: float
     moments: Vector
     """[moment, weight]. The one link that owns them moves them in place."""
 
@@ -35,8 +48,17 @@ Transform = Callable[[Vector, Context], Vector]
 def make_chain(scenario: Scenario, layout: Layout) -> list[Transform]:
     """Return the links that the scenario's optimizer applies, in order."""
     settings, task = scenario.optimizer, scenario.task
+
+    def local_change(vector: Vector, context: Context) -> Vector:
+        """From the devices' mean direction to how far they moved."""
+        return np.float32(-context.local_steps * task.local_learning_rate) * vector
+
     if settings.name == "fedavg":
-        return [lambda vector, _: np.float32(-task.local_steps * task.local_learning_rate) * vector]
+        return [local_change]
+    if settings.name == "scaffold":
+        return [local_change, lambda vector, _: np.float32(settings.learning_rate) * vector]
+    if settings.name == "fedadam":
+        return [local_change, partial(_fedadam, settings)]
     if settings.name == "sgd":  # As LMS uses it. It need not wait for torch to load.
         return [lambda vector, context: np.float32(-_learning_rate(settings, context)) * vector]
     if settings.name == "momentum":
@@ -50,6 +72,28 @@ def make_chain(scenario: Scenario, layout: Layout) -> list[Transform]:
         partial(_torch_step, settings),
         partial(_in_place, shaping.step),
     ]
+
+
+def step_cycles(scenario: Scenario, layout: Layout) -> float:
+    """Return the server's cycles for one step and the average: a few for each pass over the weights."""
+    shaped = scenario.optimizer.name in ("adam", "adagrad")
+    return layout.weights * (4.0 + 4.0 * MOMENTS[scenario.optimizer.name] + 8.0 * shaped)
+
+
+def norm(vector: Vector) -> float:
+    """It is infinite for values whose squares would overflow inside the optimizer."""
+    with np.errstate(over="ignore", invalid="ignore"):  # einsum, unlike @, wakes no BLAS threads.
+        return math.sqrt(np.einsum("i,i", vector, vector))
+
+
+def _fedadam(settings: Optimizer, change: Vector, context: Context) -> Vector:
+    """As Flower's `FedAdam`, whose correction of the moments' bias counts one round ahead."""
+    (first, second), decays = context.moments, np.array([settings.momentum, settings.second_moment])
+    first += (1 - settings.momentum) * (change - first)
+    second += (1 - settings.second_moment) * (change * change - second)
+    unbiased = 1 - decays ** (context.steps + 2)
+    rate = settings.learning_rate * math.sqrt(unbiased[1]) / unbiased[0]
+    return np.float32(rate) * first / (np.sqrt(second) + np.float32(settings.tau))
 
 
 def _size(settings: Optimizer, context: Context) -> float:

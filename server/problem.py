@@ -13,6 +13,7 @@ from joulefl.core.codecs import make_codec
 from joulefl.core.messages import Hello
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.base import Cycles, Frequency
+from joulefl.server.optimizer import step_cycles
 from joulefl.tasks.base import Trainer
 
 log = logging.getLogger(__name__)
@@ -34,8 +35,14 @@ def make_problem(scenario: Scenario, trainer: Trainer) -> Problem:
         ),
         samples=np.array([trainer.samples(i) if trainer.server_has_data else 1 for i in range(count)]),
         curvature=trainer.curvature,
-        ceiling=trainer.ceiling,
+        metric=trainer.metric,
+        min_batch=trainer.min_batch,
+        optimizer_cycles=step_cycles(scenario, trainer.layout),
     )
+
+
+def with_samples(problem: Problem, device: int, samples: int) -> Problem:
+    return replace(problem, samples=_with(problem.samples, device, samples))
 
 
 def with_device(problem: Problem, device: int, hello: Hello) -> Problem:
@@ -45,7 +52,9 @@ def with_device(problem: Problem, device: int, hello: Hello) -> Problem:
     that it names, or else the scenario's highest.
     """
     if problem.samples[device] != hello.samples:
-        problem = replace(problem, samples=_with(problem.samples, device, hello.samples))
+        problem = with_samples(problem, device, hello.samples)
+    if hello.min_batch > problem.min_batch:
+        problem = replace(problem, min_batch=hello.min_batch)
     cycles = (
         None if problem.scenario.devices.cycles_per_sample else _claim(hello, "cycles_per_sample", _CYCLES)
     )

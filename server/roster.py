@@ -10,10 +10,11 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from joulefl.core.errors import PayloadError
-from joulefl.core.messages import RECORD, Fields, Hello, Setup
-from joulefl.core.records import Bools, Layout
+from joulefl.core.messages import RECORD, Fields, Hello, Setup, TestRequest
+from joulefl.core.records import Bools
 from joulefl.core.scenario import Scenario
 from joulefl.server.transport.exchange import DirectGrid
+from joulefl.tasks.base import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,17 @@ class Roster:
     On a `DirectGrid`, the name that a node proved overrules its own claim, and a refused node is told why.
     """
 
-    def __init__(self, scenario: Scenario, layout: Layout) -> None:
+    def __init__(self, scenario: Scenario, trainer: Trainer) -> None:
         self._scenario_json = scenario.model_dump_json()
-        self._signature = layout.signature
+        self._trainer, self._names, self._excused = (
+            trainer,
+            scenario.devices.all_names,
+            {*scenario.devices.excused},
+        )
+        self.sample_weights = np.ones(len(self._names))
+        self._revoked: set[str] = set()
+        self.hellos: dict[int, Hello] = {}
+        """What each device said when it last joined."""
         self._indices = {name: index for index, name in enumerate(scenario.devices.all_names)}
         self._devices: dict[int, int] = {}
         self._refused: set[int] = set()
@@ -43,6 +52,7 @@ class Roster:
         """Forget the nodes that left, greet the new ones, and return what each admitted device said."""
         present = set(grid.get_node_ids())
         self._refused &= present
+        self._revoked = grid.revoked() if isinstance(grid, DirectGrid) else set()
         for node in self._devices.keys() - present:
             self.forget(self._devices[node])
         name_of = grid.name_of if isinstance(grid, DirectGrid) else lambda node: ""
@@ -50,7 +60,7 @@ class Roster:
         setups = [
             _message(
                 node,
-                Setup(scenario=self._scenario_json, name=name, signature=self._signature),
+                Setup(scenario=self._scenario_json, name=name, identity=self._trainer.identity),
                 MessageType.QUERY,
             )
             for node, name in sorted(proved.items())
@@ -68,6 +78,8 @@ class Roster:
                         grid.dismiss(node, str(error))
                 else:
                     self._devices[node], self.nodes[device], joined[device] = device, node, hello
+                    self.sample_weights[device] = hello.sample_weight
+        self.hellos |= joined
         return joined
 
     def _check(self, reply: Message, proved_name: str) -> tuple[int, Hello]:
@@ -79,8 +91,8 @@ class Roster:
             raise PayloadError(f"the scenario has no device named {name}")
         if self._indices[name] in self.nodes:
             raise PayloadError(f"{name} is connected already")
-        if hello.signature != self._signature:
-            raise PayloadError(f"the model of {name} has {hello.signature}, not {self._signature}")
+        if hello.signature != (signature := self._trainer.layout.signature):
+            raise PayloadError(f"the model of {name} has {hello.signature}, not {signature}")
         return self._indices[name], hello
 
     def forget(self, device: int) -> None:
@@ -93,8 +105,14 @@ class Roster:
         mask[list(self.nodes)] = True
         return mask
 
-    def message(self, device: int, fields: Fields, kind: str) -> Message:
-        return _message(self.nodes[device], fields, kind)
+    def awaited(self) -> list[int]:
+        """Return the devices without which the fleet is not whole: all but the excused and the revoked."""
+        left_out = self._excused | self._revoked
+        return [device for device, name in enumerate(self._names) if name not in left_out]
+
+    def message(self, device: int, fields: Fields, kind: str | None = None) -> Message:
+        usual = MessageType.EVALUATE if isinstance(fields, TestRequest) else MessageType.TRAIN
+        return _message(self.nodes[device], fields, kind or usual)
 
     def senders(self, replies: Iterable[Message]) -> Iterator[tuple[int, Message]]:
         """Yield each reply from a known node, with its device."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from joulefl.core.records import Layout
-from joulefl.core.settings.learning import Optimizer
+from joulefl.core.settings.optimizer import Optimizer
 
 _REFERENCE_FAN_IN, _MOST_SCALE = 1000, 5.0
 #: A dense layer on feature maps steps this many times as far, since its gradient is the least noisy.

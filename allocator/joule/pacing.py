@@ -54,7 +54,7 @@ def _full_pace(problem: Problem, observation: Observation, state: State) -> floa
     within_s, elapsed_s = targets.within_s, observation.time_s - state["began_s"]
     if elapsed_s > _FAR_LATE * within_s:
         return max((seen - state["seen_at_start"]) / elapsed_s, 2 * remaining / within_s)
-    interval_s = problem.scenario.evaluation.every_rounds * targets.latency_s
+    interval_s = problem.scenario.evaluation.period_rounds * targets.latency_s
     reserve_s = _RESERVE * within_s + min(_RESERVE_INTERVALS * interval_s, within_s / 5)
     return remaining / max(within_s - reserve_s - elapsed_s, _LEAST_HORIZON * within_s)
 

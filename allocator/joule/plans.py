@@ -55,7 +55,7 @@ def cheapest_plans(
 
     Arrays inside are [deadline, batch, bits, device]. The server gets `server_s` of each deadline.
     """
-    fleet, server, steps = problem.fleet, problem.scenario.server, problem.scenario.task.local_steps
+    fleet, server, steps = problem.fleet, problem.scenario.server, problem.local_steps
     widths = np.array(problem.codec.widths, dtype=float)
     rate_bps = problem.max_rate_bps(
         observation, devices, problem.scenario.channel.bandwidth_hz / expected_count

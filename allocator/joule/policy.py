@@ -87,7 +87,7 @@ class Joule(Policy):
     def update(self, observation: Observation, decision: Decision, feedback: Feedback, state: State) -> State:
         problem, limit_s = self.problem, observation.targets.latency_s
         samples = decision.weight * feedback.delivered
-        worth = problem.scenario.task.local_steps * step_worth(float(samples.sum()))
+        worth = problem.local_steps * step_worth(float(samples.sum()))
         pace = pacing.samples_per_s(problem, observation, state)
         backlog = min(
             max(state["Y"] + pace * feedback.latency_s - worth, 0.0), _MOST_BACKLOG * pace * limit_s

@@ -76,7 +76,7 @@ def plan_on_links(
     energy_j += (
         cost.cpu_power_w(problem.scenario.server.kappa, problem.scenario.server.freq_max_hz) * server_s
     )
-    worth = problem.scenario.task.local_steps * step_worth(samples.sum(axis=1))
+    worth = problem.local_steps * step_worth(samples.sum(axis=1))
     deadline, length = _choose(worth, round_s, energy_j, problem.idle_power_w, pace)
 
     # Weights by batch alone would lean to the fast devices' data; by data size alone they would be noisy.

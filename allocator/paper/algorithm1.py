@@ -42,7 +42,7 @@ class Algorithm1(Lyapunov):
             )
         super().__init__(problem, settings.bits, (min(settings.batches),), at_random)
         self.model = SteadyState(curvature, settings.metric == "excess-risk")
-        self._samples = int(self.batches[0]) * scenario.task.local_steps
+        self._samples = int(self.batches[0]) * problem.local_steps
         #: [device, width]: the variance that quantizing adds to each entry of a gradient.
         self.quantization_variance = self._quantization_variance()
         count = len(problem.fleet)
@@ -122,7 +122,7 @@ class Algorithm1(Lyapunov):
         optimizer, task = self.problem.scenario.optimizer, self.problem.scenario.task
         step = optimizer.learning_rate
         if optimizer.name == "fedavg":
-            step = task.local_steps * task.local_learning_rate
+            step = self.problem.local_steps * task.local_learning_rate
         elif optimizer.decay_steps:
             step /= math.sqrt(1 + (round_number - 1) / optimizer.decay_steps)
         return step / (count if optimizer.combine == "mean" else 1)

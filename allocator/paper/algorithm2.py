@@ -105,7 +105,7 @@ class Algorithm2(Lyapunov):
 
     def _samples(self, batches: float) -> float:
         """Return the effective samples of a round: a few large rounds teach less than many small ones."""
-        return float(step_worth(batches) * self.problem.scenario.task.local_steps)
+        return float(step_worth(batches) * self.problem.local_steps)
 
     def _growth(self, state: State, targets: Targets, log_growth: float) -> float:
         """Return a step of Y in proportion to Y, or near zero to a device's cost."""

@@ -40,7 +40,7 @@ class Lyapunov(Policy):
         super().__init__(problem)
         self.settings = problem.scenario.policy.paper
         self.bits = np.unique([problem.codec.nearest_width(width) for width in bits])
-        self.batches = np.unique(batches)
+        self.batches = np.unique(np.maximum(batches, problem.min_batch))
         self.latency = LatencyQueue(problem, int(self.batches[-1]))
         self.at_random = at_random
         starts = {"Z": self.settings.start_z, "Q": self.settings.start_q, "Y": self.settings.start_y}

@@ -7,7 +7,7 @@ import numpy as np
 from joulefl.allocator.base import Problem
 from joulefl.allocator.paper.queues import clip
 from joulefl.core.records import Feedback, Observation, Score, State
-from joulefl.core.settings.run import Targets
+from joulefl.core.settings.run import NO_DEADLINE_S, Targets
 
 #: Smaller estimates are averaged with earlier ones until about this many samples stand behind them.
 _POOLED_SAMPLES = 256
@@ -20,6 +20,9 @@ _TRUST = 0.25
 #: The pace is set as if this share of the whole job were still to come after the deadline. That keeps a noisy
 #: estimate near the end from causing a sprint or a stop, both of which waste energy.
 _CUSHION = 0.25
+_BEYOND = 0.3
+#: With no deadline, the work is spread over this many rounds.
+_MOST_ROUNDS = 200
 
 
 class Pace:
@@ -33,7 +36,8 @@ class Pace:
     """
 
     def __init__(self, problem: Problem) -> None:
-        self._settings, self._ceiling = problem.scenario.policy.paper, problem.ceiling
+        self._settings, self._sign = problem.scenario.policy.paper, problem.metric.sign
+        self._ceiling = None if problem.ceiling is None else self._sign * problem.ceiling
 
     def start(self) -> State:
         history = np.zeros(self._settings.window_rounds + 1)
@@ -47,24 +51,35 @@ class Pace:
         if score is None or not math.isfinite(score.value) or score.samples < 1:
             state["history"] = np.append(history[1:], history[-1])
         else:
-            state |= self._pooled(state, score)
+            state |= self._pooled(state, Score(self._sign * score.value, score.samples))
             state["needed"] = self._needed(state, observation.targets)
         met = self._met(state, observation.targets)
         if state["met"] and not met:
             state["since_s"] = observation.time_s
         return state | {"met": float(met)}
 
+    def _goal(self, state: State, targets: Targets) -> float:
+        """Return Ḡ, signed so that higher is better. The best model is always a little beyond the present one."""
+        if not targets.best:
+            return self._sign * targets.accuracy
+        level = float(state["level"])
+        return level + _BEYOND * abs(level if self._ceiling is None else self._ceiling - level) + 1e-9
+
     def span(self, state: State, targets: Targets) -> float:
         """Return the size of the metric's scale: 1 for an accuracy."""
         if self._ceiling:
             return abs(self._ceiling)
-        return max(abs(targets.accuracy - state["first"]), 1e-3 * abs(targets.accuracy), 1e-12)
+        return max(
+            abs(self._goal(state, targets) - state["first"]), 1e-3 * abs(self._goal(state, targets)), 1e-12
+        )
 
     def gap(self, state: State, targets: Targets) -> float:
         """Return Ḡ − Ĝ as a share of `span`; 1 before the first estimate."""
         if not state["pooled"]:
             return 1.0
-        return clip((targets.accuracy - float(state["history"][-1])) / self.span(state, targets), -1.0, 1.0)
+        return clip(
+            (self._goal(state, targets) - float(state["history"][-1])) / self.span(state, targets), -1.0, 1.0
+        )
 
     def rate(self, state: State) -> float:
         """Return α̂ of (48), read as the gain over the whole window."""
@@ -76,7 +91,8 @@ class Pace:
         if targets.rate is not None:
             gain = (max(self.gap(state, targets), 0.0) + _CUSHION) * self.span(state, targets)
             return float(left * targets.rate / (self._settings.window_rounds * gain))
-        within_s = targets.within_s / self._settings.pace
+        within_s = targets.within_s if targets.within_s < NO_DEADLINE_S else _MOST_ROUNDS * targets.latency_s
+        within_s /= self._settings.pace
         horizon_s = max(state["since_s"] + within_s - time_s, 0.0) + _CUSHION * within_s
         return float(left * targets.latency_s / horizon_s)
 
@@ -97,13 +113,14 @@ class Pace:
             return self.gap(state, targets) < 0
         doubt = math.sqrt(self._allowed_error(state, targets) / min(state["pooled"], _LEVEL_SAMPLES))
         return bool(
-            state["level"] > targets.accuracy + (not state["met"]) * doubt * self.span(state, targets)
+            state["level"]
+            > self._goal(state, targets) + (not state["met"]) * doubt * self.span(state, targets)
         )
 
     def _allowed_error(self, state: State, targets: Targets) -> float:
         if self._ceiling is None:
             return 0.1
-        return max((self._ceiling - targets.accuracy) / self.span(state, targets), 1e-3)
+        return max((self._ceiling - self._goal(state, targets)) / self.span(state, targets), 1e-3)
 
     def _needed(self, state: State, targets: Targets) -> float:
         """Move `needed` towards what the newest estimate implies, by more as learning goes on."""

@@ -51,6 +51,7 @@ class Prices:
 
         server = problem.scenario.server
         cycles = problem.server_cycles_per_gradient * np.arange(len(devices) + 1)
+        cycles[1:] += problem.step_cycles
         freq_hz = best_clock_hz(time_price, cycles, server.kappa)
         self._server_hz = freq_hz = np.minimum(np.maximum(freq_hz, server.freq_min_hz), server.freq_max_hz)
         #: [count], from 0.
@@ -107,6 +108,4 @@ class Prices:
 
 def planned_latency_s(problem: Problem, observation: Observation, plan: Decision) -> float:
     """Return the true latency (21) of a plan that is not empty."""
-    work = problem.work(observation, plan, np.ones(len(plan.devices), bool))
-    device_s = cost.device_time_s(work.cycles, plan.freq_hz, work.payload_bits, plan.rate_bps)
-    return cost.round_latency_s(device_s + work.downlink_s, work.server_cycles, plan.server_freq_hz)
+    return problem.bill(observation, plan).latency_s

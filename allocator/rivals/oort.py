@@ -57,7 +57,7 @@ class Oort(PacedPolicy):
 
     def _sizes(self) -> Ints:
         """Over the fleet: how many of its samples a device trains on in a round."""
-        return np.minimum(self.problem.samples, self.problem.scenario.task.local_steps * self.batch)
+        return np.minimum(self.problem.samples, self.problem.local_steps * self.batch)
 
     def _duration_s(self, observation: Observation) -> Floats:
         """Over the fleet: a round's work at full clock, and its messages."""

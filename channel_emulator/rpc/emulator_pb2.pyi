@@ -63,7 +63,7 @@ class Decision(_message.Message):
     def __init__(self, devices: _Optional[_Iterable[int]] = ..., bits: _Optional[_Iterable[float]] = ..., batch: _Optional[_Iterable[int]] = ..., freq_hz: _Optional[_Iterable[float]] = ..., bandwidth_hz: _Optional[_Iterable[float]] = ..., rate_bps: _Optional[_Iterable[float]] = ..., weight: _Optional[_Iterable[float]] = ..., server_freq_hz: _Optional[float] = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("decision", "gain", "cycles", "payload_bits", "downlink_s", "server_cycles", "ris_elements_on", "latency_limit_s")
+    __slots__ = ("decision", "gain", "cycles", "payload_bits", "downlink_s", "server_cycles", "ris_elements_on", "latency_limit_s", "round_trip_s", "sharing")
     DECISION_FIELD_NUMBER: _ClassVar[int]
     GAIN_FIELD_NUMBER: _ClassVar[int]
     CYCLES_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +72,8 @@ class Work(_message.Message):
     SERVER_CYCLES_FIELD_NUMBER: _ClassVar[int]
     RIS_ELEMENTS_ON_FIELD_NUMBER: _ClassVar[int]
     LATENCY_LIMIT_S_FIELD_NUMBER: _ClassVar[int]
+    ROUND_TRIP_S_FIELD_NUMBER: _ClassVar[int]
+    SHARING_FIELD_NUMBER: _ClassVar[int]
     decision: Decision
     gain: _containers.RepeatedScalarFieldContainer[float]
     cycles: _containers.RepeatedScalarFieldContainer[float]
@@ -80,7 +82,9 @@ class Work(_message.Message):
     server_cycles: float
     ris_elements_on: int
     latency_limit_s: float
-    def __init__(self, decision: _Optional[_Union[Decision, _Mapping]] = ..., gain: _Optional[_Iterable[float]] = ..., cycles: _Optional[_Iterable[float]] = ..., payload_bits: _Optional[_Iterable[float]] = ..., downlink_s: _Optional[_Iterable[float]] = ..., server_cycles: _Optional[float] = ..., ris_elements_on: _Optional[int] = ..., latency_limit_s: _Optional[float] = ...) -> None: ...
+    round_trip_s: _containers.RepeatedScalarFieldContainer[float]
+    sharing: float
+    def __init__(self, decision: _Optional[_Union[Decision, _Mapping]] = ..., gain: _Optional[_Iterable[float]] = ..., cycles: _Optional[_Iterable[float]] = ..., payload_bits: _Optional[_Iterable[float]] = ..., downlink_s: _Optional[_Iterable[float]] = ..., server_cycles: _Optional[float] = ..., ris_elements_on: _Optional[int] = ..., latency_limit_s: _Optional[float] = ..., round_trip_s: _Optional[_Iterable[float]] = ..., sharing: _Optional[float] = ...) -> None: ...
 
 class ChargeRequest(_message.Message):
     __slots__ = ("scenario", "work")
@@ -91,19 +95,23 @@ class ChargeRequest(_message.Message):
     def __init__(self, scenario: _Optional[_Union[Scenario, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ...) -> None: ...
 
 class Bill(_message.Message):
-    __slots__ = ("latency_s", "tx_power_w", "compute_energy_j", "radio_energy_j", "server_energy_j", "idle_energy_j", "ris_energy_j")
+    __slots__ = ("latency_s", "tx_power_w", "compute_energy_j", "uplink_energy_j", "downlink_energy_j", "access_point_energy_j", "server_energy_j", "idle_energy_j", "ris_energy_j")
     LATENCY_S_FIELD_NUMBER: _ClassVar[int]
     TX_POWER_W_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_ENERGY_J_FIELD_NUMBER: _ClassVar[int]
-    RADIO_ENERGY_J_FIELD_NUMBER: _ClassVar[int]
+    UPLINK_ENERGY_J_FIELD_NUMBER: _ClassVar[int]
+    DOWNLINK_ENERGY_J_FIELD_NUMBER: _ClassVar[int]
+    ACCESS_POINT_ENERGY_J_FIELD_NUMBER: _ClassVar[int]
     SERVER_ENERGY_J_FIELD_NUMBER: _ClassVar[int]
     IDLE_ENERGY_J_FIELD_NUMBER: _ClassVar[int]
     RIS_ENERGY_J_FIELD_NUMBER: _ClassVar[int]
     latency_s: float
     tx_power_w: _containers.RepeatedScalarFieldContainer[float]
     compute_energy_j: _containers.RepeatedScalarFieldContainer[float]
-    radio_energy_j: _containers.RepeatedScalarFieldContainer[float]
+    uplink_energy_j: _containers.RepeatedScalarFieldContainer[float]
+    downlink_energy_j: _containers.RepeatedScalarFieldContainer[float]
+    access_point_energy_j: float
     server_energy_j: float
     idle_energy_j: float
     ris_energy_j: float
-    def __init__(self, latency_s: _Optional[float] = ..., tx_power_w: _Optional[_Iterable[float]] = ..., compute_energy_j: _Optional[_Iterable[float]] = ..., radio_energy_j: _Optional[_Iterable[float]] = ..., server_energy_j: _Optional[float] = ..., idle_energy_j: _Optional[float] = ..., ris_energy_j: _Optional[float] = ...) -> None: ...
+    def __init__(self, latency_s: _Optional[float] = ..., tx_power_w: _Optional[_Iterable[float]] = ..., compute_energy_j: _Optional[_Iterable[float]] = ..., uplink_energy_j: _Optional[_Iterable[float]] = ..., downlink_energy_j: _Optional[_Iterable[float]] = ..., access_point_energy_j: _Optional[float] = ..., server_energy_j: _Optional[float] = ..., idle_energy_j: _Optional[float] = ..., ris_energy_j: _Optional[float] = ...) -> None: ...

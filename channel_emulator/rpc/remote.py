@@ -2,6 +2,7 @@
 
 import logging
 import time
+from itertools import count
 from typing import Any
 
 import grpc
@@ -16,7 +17,6 @@ from joulefl.core.scenario import Scenario
 
 log = logging.getLogger(__name__)
 
-_RETRY_S = 0.2
 _PASSING = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -55,11 +55,12 @@ class RemoteEmulator:
 
     def _call(self, method: str, request: Any, scenario: Scenario) -> bytes:
         call = self._channel.unary_unary(f"/{wire.SERVICE}/{method}")
-        patience_s = scenario.run.join_timeout_s
-        deadline_s, said = time.monotonic() + patience_s, False
-        while True:
-            try:
-                return bytes(call(request.SerializeToString(), min(patience_s, 60.0)))
+        timeout_s, began_s = scenario.run.join_timeout_s, time.monotonic()
+        for attempt in count():
+            try:  # The first try fails at once, so that we can say why. gRPC then waits for the emulator.
+                return bytes(
+                    call(request.SerializeToString(), min(timeout_s or 60, 60), wait_for_ready=attempt > 0)
+                )
             except grpc.RpcError as error:
                 code, reason = error.code(), error.details()
             if code == grpc.StatusCode.INVALID_ARGUMENT:
@@ -70,9 +71,8 @@ class RemoteEmulator:
                 reason = str(error)
             if code not in _PASSING:
                 raise JouleflError(f"the emulator at {self._address} failed: {reason}")
-            if time.monotonic() > deadline_s:
-                raise JouleflError(f"no emulator for {patience_s:g} s (run.join_timeout_s): {reason}")
-            if not said:
+            if timeout_s and time.monotonic() - began_s > timeout_s:
+                break
+            if not attempt:
                 log.warning("Waiting for the emulator: %s", reason)
-                said = True
-            time.sleep(_RETRY_S)
+        raise JouleflError(f"no emulator for {timeout_s:g} s (run.join_timeout_s): {reason}")

@@ -12,6 +12,8 @@ from joulefl.core.records import Bill, Channel, Decision, Links, Work
 from joulefl.core.scenario import Scenario
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Emulator"].full_name
+#: Fields of a `Decision` whose cost is in the cycles and seconds of its `Work` already.
+_NOT_BILLED = ("steps", "downlink_bits")
 
 Record = TypeVar("Record", Bill, Decision, Work)
 
@@ -30,12 +32,15 @@ def record_fields(record: Any) -> dict[str, Any]:
     return {
         name: record_fields(value) if is_dataclass(value) else np.asarray(value).tolist()
         for name, value in vars(record).items()
+        if name not in _NOT_BILLED
     }
 
 
 def record_from(kind: type[Record], message: Any) -> Record:
     """The inverse of `record_fields`. Raises ValueError if the lists differ in length."""
-    values = {field.name: getattr(message, field.name) for field in fields(kind)}
+    values = {
+        field.name: getattr(message, field.name) for field in fields(kind) if field.name not in _NOT_BILLED
+    }
     for name, value in values.items():
         if isinstance(value, pb.Decision):
             values[name] = record_from(Decision, value)

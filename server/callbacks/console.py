@@ -1,5 +1,6 @@
 """A run in the terminal: the progress bar, and the closing lines."""
 
+import math
 from pathlib import Path
 from typing import Self
 
@@ -35,7 +36,10 @@ class ProgressBar(Callback):
         totals, run, name = status.totals, status.scenario.run, status.metric.name
         if record.score is not None:
             self._metric = f"  {name} {record.score:.3f}"
-        done = max(totals.rounds / run.rounds, run.stop_at_target * totals.time_s / status.targets.within_s)
+        done = max(
+            totals.rounds / (run.rounds or math.inf),
+            run.stop_at_target * totals.time_s / status.targets.within_s,
+        )
         latency_ms = record.latency_s * 1e3
         text = f"round {totals.rounds}{self._metric}  {totals.energy_j:.3g} J  latency {latency_ms:.0f} ms"
         self._progress.update(self._task, completed=min(done, 1.0), description=text)

@@ -1,5 +1,6 @@
 """A run as Prometheus metrics. docs/monitoring.md lists them."""
 
+import math
 import threading
 from collections.abc import Iterable
 from typing import Self
@@ -84,7 +85,7 @@ class _Series:
         name, unit = ("msd", "decibels") if status.metric == MSD else ("accuracy", "ratio")
         self._metric = gauge(f"{name}_{unit}", "The task's metric when it was last measured.", "data")
         self._target = gauge(f"{name}_target_{unit}", "The metric's target.")
-        self._target.set(status.metric.target(status.targets))
+        self._target.set(status.metric.target(status.targets) or math.nan)
         self._limit.set(status.targets.latency_s)
 
         self._chosen = counter("device_rounds", "Rounds in which the device was chosen.", "device")
@@ -134,7 +135,7 @@ class _Series:
             self._latencies.observe(latency_s)
         self._limit.set(record.latency_limit_s)
         self._server_clock.set(record.server.freq_hz)
-        self._target.set(record.target)
+        self._target.set(math.nan if record.target is None else record.target)
         self.set_metric("test", record.score)
         self.set_metric("validation", record.estimate)
 

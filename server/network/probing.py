@@ -60,7 +60,7 @@ def probe(
         for device, reply in roster.answers(replies, ProbeReply):
             request = asked[device]
             bits = 8 * len(request.padding), 8 * request.reply_bytes
-            samples = request.batch * problem.scenario.task.local_steps
+            samples = request.batch * problem.local_steps
             if (took_s := grid.round_trip_s(roster.nodes[device])) is not None:
                 exchanges[device].append(Exchange.of(took_s, reply.readings, bits, samples, request.freq_hz))
     for device, fit in fits.items():
@@ -78,7 +78,7 @@ def _requests(
     down, up = np.clip(rates_bps * budget_s / 8, _MIN_PROBE_BYTES, most).astype(int).tolist()
     small = large = 0
     if (fit.is_new or is_idle(fit, round_number)) and problem.samples[device]:
-        affordable = budget_s / fit.compute.predict((0, problem.scenario.task.local_steps / freq_hz))
+        affordable = budget_s / fit.compute.predict((0, problem.local_steps / freq_hz))
         small, large = _SMALL_BATCH, int(np.clip(affordable, *_LARGE_BATCHES))
     return [
         ProbeRequest(freq_hz=freq_hz, batch=small),

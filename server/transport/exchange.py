@@ -30,3 +30,7 @@ class DirectGrid(ExchangeGrid):
     @abstractmethod
     def dismiss(self, node_id: int, reason: str) -> None:
         """Send an idle node away for good. Its client prints the reason and exits."""
+
+    def revoked(self) -> set[str]:
+        """Return the names that the user has shut out."""
+        return set()

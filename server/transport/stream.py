@@ -110,6 +110,9 @@ class StreamGrid(DirectGrid):
         if link := self._links.get(node_id):
             link.dismiss(reason[:500])
 
+    def revoked(self) -> set[str]:
+        return {name for name, entry in self._register.items() if entry["fingerprint"] is None}
+
     def finish(self) -> None:
         """Tell every device, and any that still joins, that the run is over."""
         self._finished = True

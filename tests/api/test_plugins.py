@@ -36,7 +36,7 @@ def test_every_policy_keeps_the_contract(name, scenario):
 
 @pytest.mark.parametrize("name", [*CODECS, CODEC], ids=[*CODECS, "example"])
 def test_every_codec_keeps_the_contract(name):
-    check_codec(name)
+    check_codec(name, unbiased=name != "top-k")
 
 
 @pytest.mark.parametrize(

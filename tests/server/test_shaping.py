@@ -9,7 +9,7 @@ from scipy.linalg import polar
 from scipy.ndimage import gaussian_filter
 
 from joulefl.core.records import Layout
-from joulefl.core.settings.learning import Optimizer
+from joulefl.core.settings.optimizer import Optimizer
 from joulefl.server.shaping import Shaping
 from joulefl.tasks.norms import Norms
 

@@ -41,6 +41,15 @@ def device_time_s(cycles: Any, freq_hz: Any, payload_bits: Any, rate_bps: Any) -
     return cycles / freq_hz + payload_bits / rate_bps
 
 
+def air_wait_s(air_s: Floats, sharing: float) -> Floats:
+    """Return how long the air holds up each device: its own messages or, taking turns, everyone's.
+
+    >>> air_wait_s(np.array([1.0, 2.0]), sharing=1.0).tolist()
+    [3.0, 3.0]
+    """
+    return air_s + sharing * (air_s.sum(axis=-1, keepdims=True) - air_s)
+
+
 def round_latency_s(device_s: Floats, server_cycles: float, server_freq_hz: float) -> float:
     """(21): the slowest device, then the server."""
     return float(device_s.max()) + server_cycles / server_freq_hz
@@ -52,9 +61,12 @@ class Fleet:
 
     names: tuple[str, ...]
     kappa: Floats
+    """For a device with a table of powers, the one that fits its highest clock."""
     freq_min_hz: Floats
     freq_max_hz: Floats
     freq_steps_hz: tuple[tuple[float, ...], ...]
+    power_tables: tuple[tuple[tuple[float, float], ...], ...]
+    """Each device's (clock, power above idle) pairs, ascending. Empty where the power is κf³."""
     idle_power_w: Floats
     tx_power_max_w: Floats
     rx_power_w: Floats
@@ -75,6 +87,18 @@ class Fleet:
             freq_hz[..., stepped] = steps_hz[above]
         return freq_hz
 
+    def cycle_j(self, devices: Ints, freq_hz: Floats) -> Floats:
+        """Return the energy of one cycle. The last axis of `freq_hz` runs over `devices`."""
+        energy_j = cpu_energy_j(self.kappa[devices], 1.0, freq_hz)
+        for (steps_hz, power_w), members in self._table_groups:
+            energy_j = np.where(members[devices], np.interp(freq_hz, steps_hz, power_w / steps_hz), energy_j)
+        return energy_j
+
+    @cached_property
+    def _table_groups(self) -> list[tuple[Floats, Any]]:
+        kinds = set(self.power_tables) - {()}
+        return [(np.array(kind).T, np.array([own == kind for own in self.power_tables])) for kind in kinds]
+
     @cached_property
     def _step_groups(self) -> list[tuple[Floats, Any]]:
         kinds = set(self.freq_steps_hz) - {()}
@@ -93,9 +117,17 @@ def make_fleet(devices: Devices) -> Fleet:
     kinds = devices.freq_steps_hz or ((),)
     steps = tuple(kinds[i % len(kinds)] for i in range(count))
     lows, highs = per_device(devices.freq_min_hz, count), per_device(devices.freq_max_hz, count)
+    powers = devices.power_steps_w or ((),)
+    tables = tuple(
+        tuple(sorted(zip(own, powers[i % len(powers)], strict=False))) for i, own in enumerate(steps)
+    )
+    kappas = per_device(devices.kappa, count)
     return Fleet(
         names=devices.all_names,
-        kappa=per_device(devices.kappa, count),
+        kappa=np.array(
+            [max(t[-1][1], 1e-9) / t[-1][0] ** 3 if t else k for t, k in zip(tables, kappas, strict=True)]
+        ),
+        power_tables=tables,
         freq_min_hz=np.array([min(own, default=low) for own, low in zip(steps, lows, strict=True)]),
         freq_max_hz=np.array([max(own, default=high) for own, high in zip(steps, highs, strict=True)]),
         freq_steps_hz=steps,

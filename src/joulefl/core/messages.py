@@ -20,6 +20,8 @@ from joulefl.core.records import Vector
 from joulefl.core.settings.base import Batch
 
 RECORD = "joulefl"
+#: What Flower, gRPC and the fields that are not bytes add to a message, on average. TLS is left out.
+HEADER_BYTES = 320
 
 _from_json = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
 _Key = Annotated[str, Field(max_length=64)]
@@ -28,6 +30,10 @@ _Whole = Annotated[int, Field(ge=0, lt=2**53)]
 Readings = Annotated[dict[_Key, FiniteFloat], Field(max_length=64), _from_json, PlainSerializer(json.dumps)]
 #: What a device says of its hardware when it joins.
 Hardware = Annotated[dict[_Key, Any], Field(max_length=64), _from_json, PlainSerializer(json.dumps)]
+_Side = Annotated[int, Field(ge=1, le=2**16)]
+_Maps = Annotated[
+    dict[str, Annotated[tuple[_Side, _Side], Field(strict=False)]], _from_json, PlainSerializer(json.dumps)
+]
 
 
 class Fields(BaseModel):
@@ -46,6 +52,10 @@ class Fields(BaseModel):
         except (KeyError, RecursionError):
             raise PayloadError(f"not a {cls.__name__} message") from None
 
+    @property
+    def payload_bytes(self) -> int:
+        return sum(len(value) for value in vars(self).values() if isinstance(value, bytes))
+
     def record(self) -> dict[str, Any]:
         """Return what is sent. Defaults stay behind, since Flower takes longer over a key than we do."""
         return self.model_dump(exclude_defaults=True)
@@ -58,8 +68,8 @@ class Setup(Fields):
     """As JSON."""
     name: str
     """The name that the device has proved, or empty if the transport proves none."""
-    signature: str
-    """`Layout.signature` of the server's model."""
+    identity: Annotated[dict[str, str], _from_json, PlainSerializer(json.dumps)]
+    """`Trainer.identity` of the server's task."""
 
 
 class Hello(Fields):
@@ -68,57 +78,88 @@ class Hello(Fields):
     name: _Key
     signature: Annotated[str, Field(max_length=200)]
     samples: _Whole
+    validation_samples: _Whole = 0
+    test_samples: _Whole = 0
+    """The sizes of what it holds out."""
+    sample_weight: Annotated[float, Field(ge=0, le=1e30)] = 1.0
+    min_batch: Batch = 1
+    additive: bool = True
+    inputs: Annotated[str, Field(max_length=65_536)] = ""
+    maps: _Maps = Field(default_factory=dict)
+    """These five are the `Trainer`'s, as measured on the device's own samples."""
+    saves_model: bool = False
+    """Whether it wants the final model."""
     hardware: Hardware = Field(default_factory=dict)
 
 
-class TrainRequest(Fields):
-    """Server to device: one round's work, and the model to do it on."""
+class ModelRequest(Fields):
+    """Server to device: what it lacks of a model, and the clock at which to work on it."""
 
-    round: Annotated[int, Field(ge=1)]
-    batch: Batch
-    bits: Annotated[float, Field(gt=0, le=32)]
+    round: _Whole
     freq_hz: Annotated[FiniteFloat, Field(gt=0)]
-    validation_samples: _Whole = 0
-    """Fresh samples to score as well."""
-    version: _Whole
+    version: _Whole = 0
     """The optimizer steps that the model has taken."""
-    weights: bytes
-    """The weights as float32, or empty if `deltas` bring the device's copy up to date."""
-    deltas: list[bytes] = Field(default_factory=list)
-    """The compressed changes of the last steps, oldest first."""
+    weights: bytes = b""
+    """As float32. When empty, they are `base` plus `delta`."""
+    base: int = 0
+    """The CRC-32 of weights that the device holds."""
+    delta: bytes = b""
     checksum: int = 0
-    """CRC-32 of the weights after those changes."""
+    """The CRC-32 of the result."""
     buffers: bytes = b""
+    """Packed against the initial ones."""
+    validation_samples: _Whole = 0
+    """How many of its validation samples to score."""
 
 
-class TrainReply(Fields):
-    """The reply to `TrainRequest`."""
+class TrainRequest(ModelRequest):
+    """One round's training."""
+
+    batch: Batch
+    steps: Annotated[int, Field(ge=1, le=100_000)] = 1
+    bits: Annotated[float, Field(gt=0, le=32)]
+    correction: bytes = b""
+    """For SCAFFOLD, as float32: what to add to each local gradient."""
+    sample_losses: bool = False
+
+
+class TestRequest(ModelRequest):
+    """Score this model on the samples that the device holds out."""
+
+    test_samples: _Whole | None = None
+    """None for all of them."""
+    save: bool = False
+    """The model is the run's final one."""
+
+
+class Reply(Fields):
+    """What any reply to a `ModelRequest` holds."""
 
     round: int
     status: Literal["ok", "non-finite", "stale"] = "ok"
-    """"stale" asks for the whole model: the device lacks the version that the deltas start from."""
-    gradient: bytes = b""
-    buffers: bytes = b""
-    loss_rms: float = 0.0
-    metric: float = 0.0
-    """On the fresh samples if any were asked for, else on the first training batch."""
+    """"stale" asks for the whole model: the device lacks the weights that the delta starts from."""
+    tally: bytes = b""
+    tally_samples: _Whole = 0
+    """On validation samples if any were asked for, else on the first training batch."""
     readings: Readings = Field(default_factory=dict)
 
 
-class TestRequest(Fields):
-    """Server to device, when all data stays on the devices: score this model on your held-out samples."""
+class TrainReply(Reply):
+    """The reply to `TrainRequest`."""
 
-    round: _Whole
-    samples: Annotated[int, Field(ge=1)]
-    values: bytes
+    gradient: bytes = b""
+    buffers: bytes = b""
+    """Packed against those of the request."""
+    loss_rms: float = 0.0
+    samples: _Whole = 0
+    """The size of the device's own training data, which may grow."""
 
 
-class TestReply(Fields):
+class TestReply(Reply):
     """The reply to `TestRequest`."""
 
-    round: int
-    metric: FiniteFloat
-    samples: _Whole
+    test_tally: bytes = b""
+    test_samples: _Whole = 0
 
 
 def to_bytes(vector: Vector) -> bytes:

@@ -31,11 +31,13 @@ class Metric:
     def summary_key(self) -> str:
         return "test_accuracy" if self.key == "accuracy" else self.key
 
-    def target(self, targets: Targets) -> float:
-        return getattr(targets, self.key)
+    def target(self, targets: Targets) -> float | None:
+        """Return None if the best model is asked for."""
+        return None if targets.best else getattr(targets, self.key)
 
     def meets(self, score: float, targets: Targets) -> bool:
-        return self.sign * score >= self.sign * self.target(targets)
+        target = self.target(targets)
+        return target is not None and self.sign * score >= self.sign * target
 
 
 #: The mean-square deviation from a strongly convex task's optimum, in decibels.

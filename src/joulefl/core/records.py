@@ -75,9 +75,26 @@ class Observation:
     online: Bools
     gain: Floats
     delay_s: Floats
-    """Time that a chosen device loses whatever it is asked: the model's way down, a real link's delay."""
+    """Time that a device loses whatever it is asked, if it alone is chosen: the round trip, and the model's
+    way down at the default width."""
     uplink_bps: Floats | None = None
-    """On a real network, each link's own rate. Then `gain` means nothing and no bandwidth is shared."""
+    """On Wi-Fi, each link's rate while it has the air. Then `gain` means nothing and no band is split."""
+    downlink_bps: Floats | None = None
+    """Each link's rate down, if it alone is chosen. None if the downlink is free."""
+    round_trip_s: Floats | None = None
+    """The time of a request and its reply, besides their time on the air. None for none."""
+    message_s: float = 0.0
+    """The time on the air of each message, besides that of its bits."""
+    sharing: float = 0.0
+    """1 if messages take the air in turn, 0 if links work side by side. A real network lies between."""
+    energy_j: float = 0.0
+    """What the run has spent so far."""
+    available_j: Floats | None = None
+    """What each device may spend in this round, by its battery and its power limit. None without limits."""
+    income_w: Floats | None = None
+    """How fast `available_j` grows while the device idles. It is negative while a battery drains."""
+    hot: Bools | None = None
+    """Which boards say that they are hot or throttled. None if none does."""
 
 
 @dataclass(frozen=True)
@@ -95,18 +112,43 @@ class Decision:
     weight: Floats
     """Each gradient's share of the mean, up to a common factor."""
     server_freq_hz: float
+    steps: Ints | None = None
+    """Local steps. None leaves them to `task.local_steps`."""
+    downlink_bits: Floats | None = None
+    """Bits a weight for the model's change on its way down. None leaves them to `codec.downlink_bits`."""
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One message to each of some devices, their work, and their replies. Arrays are over those devices."""
+
+    purpose: str
+    """train; or test, validation, join, probe or delivery."""
+    plan: Decision
+    downlink_bits: Floats
+    uplink_bits: Floats
+    """Of whole messages."""
+    cycles: Floats
+    """All of each device's."""
+    codec_cycles: Floats
+    validation_cycles: Floats
+    """Two parts of `cycles`."""
+    server_cycles: float
 
 
 @dataclass(frozen=True)
 class Work:
-    """What the chosen devices and the server really did. The ledger needs nothing else."""
+    """An exchange on the links that it met. The ledger needs nothing else."""
 
     decision: Decision
+    """Its rates allow for each message's own time on the air."""
     gain: Floats
     """Over the chosen: the gain that each device set its transmit power for."""
     cycles: Floats
     payload_bits: Floats
     downlink_s: Floats
+    round_trip_s: Floats
+    sharing: float
     server_cycles: float
     ris_elements_on: int
     latency_limit_s: float
@@ -115,21 +157,28 @@ class Work:
 
 @dataclass(frozen=True)
 class Bill:
-    """The time and energy of one round. Arrays are over the chosen."""
+    """The time and energy of one exchange. Arrays are over the chosen."""
 
     latency_s: float
     tx_power_w: Floats
     compute_energy_j: Floats
-    radio_energy_j: Floats
+    uplink_energy_j: Floats
+    downlink_energy_j: Floats
+    access_point_energy_j: float
     server_energy_j: float
     idle_energy_j: float
     ris_energy_j: float
 
     @property
+    def device_energy_j(self) -> Floats:
+        """Above idling."""
+        return self.compute_energy_j + self.uplink_energy_j + self.downlink_energy_j
+
+    @property
     def energy_j(self) -> float:
         """The whole system's energy."""
-        devices_j = float(self.compute_energy_j.sum() + self.radio_energy_j.sum())
-        return devices_j + self.server_energy_j + self.idle_energy_j + self.ris_energy_j
+        shared_j = self.access_point_energy_j + self.server_energy_j + self.idle_energy_j + self.ris_energy_j
+        return float(self.device_energy_j.sum()) + shared_j
 
 
 @dataclass(frozen=True)
@@ -155,12 +204,13 @@ class Feedback:
 
     latency_s: float
     energy_j: float
+    """Both are of the whole round, with any test in it."""
     delivered: Bools
     """Whose gradient reached the model."""
     loss_rms: Floats
     """The root mean square of each device's losses on its samples; NaN if it delivered nothing."""
     estimate: Score | None = None
-    """The task's metric on validation data, in the rounds that measure it. Never the test metric."""
+    """The task's metric on training batches or validation data, in the rounds that have it. Never the test's."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +224,8 @@ class Layout:
     kinds: dict[str, str] = field(default_factory=dict)
     """What the module says each trainable tensor is: linear, convolution, recurrent, attention, embedding,
     norm or bias. A tensor that it says nothing of is absent."""
+    maps: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For a linear layer's weight whose input is a stack of feature maps, flattened: their height and width."""
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:

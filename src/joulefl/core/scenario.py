@@ -14,8 +14,9 @@ from joulefl.core.settings.changes import Change
 from joulefl.core.settings.channel import ChannelSettings, Ris
 from joulefl.core.settings.codec import CodecSettings
 from joulefl.core.settings.devices import Devices, Server
-from joulefl.core.settings.learning import Evaluation, Optimizer
+from joulefl.core.settings.evaluation import Evaluation
 from joulefl.core.settings.network import Network
+from joulefl.core.settings.optimizer import Optimizer
 from joulefl.core.settings.policy import PolicySettings
 from joulefl.core.settings.run import Run, Targets
 from joulefl.core.settings.task import TaskSettings
@@ -78,7 +79,8 @@ class Scenario(Section):
                 raise ValueError(
                     f"the change at round {change.round} needs as many classes as task.classes, each once"
                 )
-        accuracies = [self.targets.accuracy, *(c.accuracy for c in self.changes if c.accuracy is not None)]
+        accuracies = [c.accuracy for c in self.changes if c.accuracy is not None]
+        accuracies += [] if self.targets.best else [self.targets.accuracy]
         if self.task.factory is None and not all(0 < accuracy <= 1 for accuracy in accuracies):
             raise ValueError("targets.accuracy is a fraction above 0 and at most 1: write 0.9 for 90%")
         return self

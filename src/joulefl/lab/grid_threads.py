@@ -9,6 +9,8 @@ from flwr.app import Message
 from flwr.clientapp import ClientApp
 
 from joulefl.client.app import make_client_app
+from joulefl.client.replica import Lookup
+from joulefl.core.codecs import CODECS
 from joulefl.core.scenario import Scenario
 from joulefl.lab.grid import InProcessGrid
 from joulefl.tasks.base import Trainer
@@ -39,18 +41,21 @@ class ThreadedGrid(InProcessGrid):
 
 
 @contextmanager
-def simulated_devices(scenario: Scenario, trainer: Trainer) -> Iterator[InProcessGrid]:
+def simulated_devices(
+    scenario: Scenario, trainer: Trainer, lookup: Lookup | None = None
+) -> Iterator[InProcessGrid]:
     """Yield the grid of a simulation, with a thread and a model for each core that torch may use."""
-    count, app = scenario.devices.count, make_client_app(trainer=trainer)
-    # A user's own codec may share state, so it gets one thread.
-    twins = [] if ":" in scenario.codec.name else trainer.twins(min(count, _MAX_THREADS) - 1)
+    count, app = scenario.devices.count, make_client_app(trainer=trainer, lookup=lookup)
+    # A user's own codec may share state, and error feedback does, so they get one thread.
+    has_state = scenario.codec.name not in CODECS or CODECS[scenario.codec.name].error_feedback
+    twins = [] if has_state else trainer.twins(min(count, _MAX_THREADS) - 1)
     if not twins:
         yield InProcessGrid(app, count)
         return
     import torch
 
     cores = torch.get_num_threads()
-    apps = [app, *(make_client_app(trainer=twin) for twin in twins)]
+    apps = [app, *(make_client_app(trainer=twin, lookup=lookup) for twin in twins)]
     try:
         with ThreadPoolExecutor(len(apps), initializer=_use_one_core) as pool:
             yield ThreadedGrid(apps, count, pool)

@@ -9,9 +9,8 @@ from joulefl.allocator.base import Policy, Problem
 from joulefl.channel_emulator.local import LocalEmulator
 from joulefl.core import cost, rng
 from joulefl.core.codecs import make_codec
-from joulefl.core.metric import Metric
 from joulefl.core.progress import sample_worth, step_worth
-from joulefl.core.records import Decision, Floats, Observation, Score, State
+from joulefl.core.records import Decision, Observation, Score, State
 from joulefl.core.scenario import Scenario
 from joulefl.server.network.emulated import EmulatedNetwork
 from joulefl.server.round import Allocation, Scores, Uploads
@@ -19,6 +18,7 @@ from joulefl.server.runs.record import Round
 
 #: The accuracy after so many effective samples, in a given round.
 Curve = Callable[[float, int], float]
+_ROUNDS = 1000
 
 
 @dataclass(frozen=True)
@@ -56,20 +56,20 @@ def rehearse(
     """Yield `run.rounds` steps. Policies see what `alter` makes of a round, and noisy estimates."""
 
     class Altered(EmulatedNetwork):
-        def observe(self, blank: Observation, bits: Floats, policy: Policy, state: State) -> Observation:
-            return alter(super().observe(blank, bits, policy, state))
+        def observe(self, blank: Observation, policy: Policy, state: State) -> Observation:
+            return alter(super().observe(blank, policy, state))
 
     scenario, count, samples = problem.scenario, len(problem.fleet), 0.0
-    rounds = Allocation(Altered(problem, LocalEmulator()), Metric(), make_policy)
-    every, size = scenario.evaluation.every_rounds, scenario.evaluation.validation_samples
-    for number in range(1, scenario.run.rounds + 1):
-        plan = rounds.plan(np.ones(count, bool), np.zeros(count))
+    rounds = Allocation(Altered(problem, LocalEmulator()), make_policy)
+    every, size = scenario.evaluation.period_rounds, scenario.evaluation.validation_samples
+    for number in range(1, (scenario.run.rounds or _ROUNDS) + 1):
+        plan = rounds.plan(np.ones(count, bool))
         delivered = (plan.devices + number) % (lose_one_in or np.inf) > 0
-        rounds.charge(Uploads(delivered, problem.payload_bits(plan.bits), np.where(delivered, 1.0, np.nan)))
-        samples += step_worth(float(np.sum(delivered * plan.batch * sample_worth(plan.bits))))
+        rounds.charge(problem.exchange(plan))
+        samples += step_worth(float(np.sum(delivered * plan.batch * plan.steps * sample_worth(plan.bits))))
         accuracy, estimate = curve(samples, number), None
         if every and number % every == 0:
             right = rng.generator(scenario.run.seed, "rehearsal", number).binomial(size, accuracy)
             estimate = Score(right / size, size)
-        record = rounds.close(Scores(estimate))
+        record = rounds.close(Uploads(delivered, np.where(delivered, 1.0, np.nan)), Scores(estimate))
         yield Step(rounds.observation, plan, record, samples, accuracy, rounds.state)

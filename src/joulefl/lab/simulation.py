@@ -70,7 +70,7 @@ def run(
     folder, keep = None if out is None else Path(out).absolute(), _Keep()
     with (
         RunLoop(scenario, folder, resume) as job,
-        simulated_devices(job.strategy.scenario, job.strategy.trainer) as grid,
+        simulated_devices(job.strategy.scenario, job.strategy.trainer, job.strategy.downlink.find) as grid,
     ):
         summary = job.run(grid, callbacks if folder else [*callbacks, keep])
         if folder and report:

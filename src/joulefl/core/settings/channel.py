@@ -32,7 +32,7 @@ class ChannelSettings(Section):
     noise_dbm_per_hz: Annotated[float, Field(ge=-250, le=0)] = -174.0
     """The noise's power spectral density."""
     downlink_power_w: Positive = 1.0
-    """The access point's transmit power, shared by the chosen devices, if codec.charge_downlink is on."""
+    """The access point's transmit power, which the chosen devices share equally, as they do the band."""
     model: Annotated[str, Folded, name_or_import_path(("abg",))] = "abg"
     """abg (path loss, shadowing and fading, as set below), or your own as file.py:Class."""
     options: dict[str, bool | int | float | str] = Field(default_factory=dict)

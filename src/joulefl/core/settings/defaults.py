@@ -1,5 +1,6 @@
 """The defaults that depend on other settings."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ from pydantic import ValidationError
 from joulefl.core.settings.base import Section
 from joulefl.core.settings.network import REAL_DEFAULTS, Network
 from joulefl.core.settings.policy import POLICY_DEFAULTS, PolicySettings
+from joulefl.core.settings.run import NO_DEADLINE_S, Targets
+from joulefl.core.settings.task import TaskSettings
 from joulefl.core.tables import Table, flatten
 
 #: A setting, its section, and the defaults that its value brings. A row sees what the earlier ones bring, and
@@ -15,6 +18,12 @@ from joulefl.core.tables import Table, flatten
 _RULES: tuple[tuple[str, type[Section], Callable[[Any], Mapping[str, Any]]], ...] = (
     ("network.real", Network, lambda real: REAL_DEFAULTS if real else {}),
     ("policy.name", PolicySettings, lambda name: POLICY_DEFAULTS.get(name, {})),
+    ("task.factory", TaskSettings, lambda factory: {"targets.accuracy": "best"} if factory else {}),
+    (
+        "targets.accuracy",
+        Targets,
+        lambda goal: {"targets.within_s": NO_DEADLINE_S} if goal == math.inf else {},
+    ),
 )
 
 

@@ -4,7 +4,16 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from joulefl.core.settings.base import Cycles, Frequency, Kappa, NonNegative, PerDevice, Positive, Section
+from joulefl.core.settings.base import (
+    Cycles,
+    FilePath,
+    Frequency,
+    Kappa,
+    NonNegative,
+    PerDevice,
+    Positive,
+    Section,
+)
 from joulefl.core.settings.profile import with_profiles
 
 MAX_DEVICES = 10_000
@@ -29,20 +38,35 @@ class Devices(Section):
     """The highest clock."""
     freq_steps_hz: tuple[tuple[Frequency, ...], ...] = ()
     """For each device, the only clocks that it can run at. An empty list means any clock in its range."""
+    power_steps_w: tuple[tuple[NonNegative, ...], ...] = ()
+    """For each device, its power above idle at each of freq_steps_hz. An empty list means kappa·f³."""
     idle_power_w: PerDevice[NonNegative] = (0.0,)
     """Power drawn all the time, chosen or not."""
     tx_power_max_w: PerDevice[Positive] = (0.015,)
     """The most transmit power."""
     rx_power_w: PerDevice[NonNegative] = (0.0,)
-    """Power drawn while the model comes down, if codec.charge_downlink is on."""
+    """Power drawn while the model comes down."""
     rate_min_bps: PerDevice[Positive] = (1e3,)
     """A device whose channel cannot carry this rate is not admitted to the round."""
     cycles_per_sample: PerDevice[Cycles] | None = None
     """Processor cycles for one sample's gradient. When unset, the task supplies or counts them."""
     cycles_per_step: PerDevice[NonNegative] = (0.0,)
     """Processor cycles that each local step takes whatever its batch."""
+    cycles_per_round: PerDevice[NonNegative] = (0.0,)
+    """Processor cycles that each reply takes whatever its steps."""
     encode_cycles_per_weight: PerDevice[NonNegative] | None = None
     """Processor cycles to encode one weight, if codec.charge_cycles is on. When unset, the codec's own."""
+    decode_cycles_per_weight: PerDevice[NonNegative] | None = None
+    """The same for decoding the model's change."""
+    battery_j: PerDevice[Positive] | None = None
+    """Each device's store of energy, full at the start. When unset, it is on the mains or reports its own."""
+    harvest_w: PerDevice[NonNegative] | FilePath = (0.0,)
+    """What flows into the battery, as from a solar panel. Or a CSV file that repeats: a column of times, and
+    one of watts for all devices or one for each."""
+    power_limit_w: PerDevice[Positive] | None = None
+    """The limit on each device's mean power since the start, idling included."""
+    excused: tuple[DeviceName, ...] = ()
+    """Devices that are not waited for: a test without them still counts as the whole fleet's."""
 
     @model_validator(mode="before")
     @classmethod
@@ -65,6 +89,16 @@ class Devices(Section):
         lows, highs = self.freq_min_hz, self.freq_max_hz
         if any(lows[i % len(lows)] > highs[i % len(highs)] for i in range(self.count)):
             raise ValueError("freq_min_hz is above freq_max_hz")
+        clocks, powers = self.freq_steps_hz or ((),), self.power_steps_w or ((),)
+        if any(
+            len(powers[i % len(powers)]) not in (0, len(clocks[i % len(clocks)])) for i in range(self.count)
+        ):
+            raise ValueError("power_steps_w needs one power for each of a device's freq_steps_hz")
+        idle, limits = self.idle_power_w, self.power_limit_w or ()
+        if limits and any(limits[i % len(limits)] <= idle[i % len(idle)] for i in range(self.count)):
+            raise ValueError("power_limit_w counts idling too, so it must be above idle_power_w")
+        if self.excused and (unknown := set(self.excused) - set(self.all_names)):
+            raise ValueError(f"excused names {min(unknown)}, which is not one of the devices")
         return self
 
     @property
@@ -76,8 +110,9 @@ class Devices(Section):
 class Server(Section):
     """The edge server's processor."""
 
-    cycles_per_gradient: Cycles = 1e6
-    """Cycles to fold one gradient into the model."""
+    cycles_per_gradient: Cycles | None = None
+    """Cycles to fold one gradient into the model, with its share of the optimizer's step. When unset, they
+    are counted from the model."""
     kappa: Kappa = 1e-27
     """Switched capacitance."""
     freq_min_hz: Frequency = 0.1e9

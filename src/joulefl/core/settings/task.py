@@ -31,8 +31,8 @@ class TaskSettings(Section):
     """For shards: slices of the label-sorted data that each device gets."""
     size_sigma: Annotated[float, Field(gt=0, le=10)] = 1.0
     """For unequal: the spread of the logarithm of the devices' sizes."""
-    local_steps: Annotated[int, Field(ge=1, le=100_000)] = 1
-    """SGD steps that a device takes, each on one batch, before it uploads."""
+    local_steps: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    """Steps that a device takes, each on one batch, before it uploads. When unset, the policy chooses, or 1."""
     local_learning_rate: Positive = 0.01
     """The step size of those local steps."""
     local_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0

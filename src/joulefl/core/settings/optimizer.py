@@ -1,10 +1,10 @@
-"""How the server steps and scores the model. Every policy gets the same."""
+"""How the server steps the model. Every policy gets the same."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from joulefl.core.settings.base import Count, Folded, Fraction, NonNegative, Positive, Section, TorchDevice
+from joulefl.core.settings.base import Folded, Fraction, NonNegative, Positive, Section
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -12,14 +12,19 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 class Optimizer(Section):
     """The server's optimizer."""
 
-    name: Annotated[Literal["adam", "sgd", "momentum", "adagrad", "fedavg"], Folded] = "adam"
-    """One of torch's optimizers; or fedavg, which takes the mean of the devices' local models."""
+    name: Annotated[
+        Literal["adam", "sgd", "momentum", "adagrad", "fedavg", "fedadam", "scaffold"], Folded
+    ] = "adam"
+    """One of torch's optimizers; fedavg, which takes the mean of the devices' local models; Flower's
+    fedadam; or scaffold, which steps learning_rate times as far as fedavg and corrects the local steps."""
     learning_rate: Positive = 0.0018
     """The step size."""
     momentum: Decay = 0.5
     """Adam's first decay factor, which falls in rounds of over reference_samples; or SGD's momentum."""
     second_moment: Decay = 0.99
     """Adam's second decay factor."""
+    tau: Positive = 1e-3
+    """For fedadam: what is added to the root of the second moment."""
     warmup_steps: Annotated[int, Field(ge=0)] = 2
     """The step size grows linearly over this many steps."""
     decay_steps: NonNegative = 60.0
@@ -43,22 +48,6 @@ class Optimizer(Section):
     """The model that is scored is a running average of the weights with this decay. 0 turns it off."""
     combine: Annotated[Literal["mean", "equal", "sum"], Folded] = "mean"
     """Step along the mean of the gradients, weighted by the policy or equally, or their sum as in (2)."""
-
-
-class Evaluation(Section):
-    """How progress is measured. Policies see the estimate; only the stopping rule sees the test metric."""
-
-    source: Annotated[Literal["server", "clients", "training"], Folded] = "server"
-    """Who estimates the metric: the server on validation data; the chosen devices on a fresh batch; or,
-    for free, the devices on their training batch before the step."""
-    every_rounds: Annotated[int, Field(ge=0)] = 4
-    """Rounds between evaluations. 0 scores the final model alone."""
-    validation_samples: Count = 128
-    """Samples in each estimate by the server or the clients."""
-    test_samples: Count = 2000
-    """The most test samples to score, drawn once and the same for every seed."""
-    misses: Annotated[Literal["measure", "estimate", "skip"], Folded] = "estimate"
-    """What to log when a built-in classifier misses the target: its accuracy on all test samples; on as
-    many as show the miss; or nothing, which is fastest."""
-    device: TorchDevice | None = None
-    """The torch device that scores the model. When unset, run.device."""
+    robust: bool = True
+    """Scale down a reply that is far larger than the other devices', and name a device that keeps sending
+    such. It guards against faults, not against attackers."""
