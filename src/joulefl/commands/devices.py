@@ -2,6 +2,7 @@
 
 import logging
 import math
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -9,14 +10,11 @@ from typing import Annotated
 import typer
 
 from joulefl.commands.options import CredentialsOption, ScenarioArgument, SetOption, stop_on_sigterm
-from joulefl.core.errors import InputError
+from joulefl.core.errors import InputError, JouleflError
 from joulefl.core.files import write_atomically
 
 app = typer.Typer()
 log = logging.getLogger(__name__)
-
-#: A calibration whose check is further off than this gets a warning.
-_TOLERANCE = 0.2
 
 ClockOption = Annotated[
     bool | None,
@@ -63,6 +61,10 @@ def client(
         list[str] | None,
         typer.Option(metavar="FILE.py:NAME", help="This device's copy of the server's codec."),
     ] = None,
+    save_model: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", dir_okay=False, help="Keep the run's final model here, as safetensors."),
+    ] = None,
     wait: Annotated[
         float | None,
         typer.Option(
@@ -82,6 +84,8 @@ def client(
     split_address(server)
     if data_dir and not data_dir.is_dir():
         raise InputError(f"--data-dir {data_dir}: no such folder")
+    if save_model:
+        _require_writable(save_model)
     from joulefl.client.app import Local, make_client_app
     from joulefl.client.hardware.instruments import open_instruments
     from joulefl.client.logs import limit_log
@@ -97,8 +101,19 @@ def client(
                 raise
             log.warning("Will try again on joining: %s", error)  # It may read data that is half written.
     with suppress(KeyboardInterrupt), open_instruments(clock, meter, system_root, battery) as instruments:
-        local = Local(task, str(data_dir.absolute()) if data_dir else None, tuple(plugin or ()), instruments)
+        local = Local(
+            task, str(data_dir.absolute()) if data_dir else None, tuple(plugin or ()), instruments, save_model
+        )
         device.run(make_client_app(local), math.inf if wait is None else wait)
+
+
+def _require_writable(file: Path) -> None:
+    """Find out now, and not at the end of a week's run, whether the model can be kept."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=file.parent).close()
+    except OSError as error:
+        raise InputError(f"--save-model {file}: cannot write in its folder: {error.strerror}") from None
 
 
 @app.command()
@@ -137,6 +152,10 @@ def calibrate(
     seconds: Annotated[
         float, typer.Option(min=0.1, max=3600, help="How long to time the task, and to read the meter.")
     ] = 15.0,
+    max_batch: Annotated[
+        int,
+        typer.Option(min=2, max=65_536, help="The largest batch to time. The least is a sixteenth of it."),
+    ] = 64,
     assignments: SetOption = None,
     clock: ClockOption = None,
     meter: MeterOption = None,
@@ -156,13 +175,16 @@ def calibrate(
     from joulefl.client.hardware.instruments import open_instruments
 
     with open_instruments(clock, meter, system_root) as instruments:
-        result = calibration.calibrate(loaded, instruments, seconds)
-    print(result.to_toml())
+        result = calibration.calibrate(loaded, instruments, seconds, max_batch)
+    print("| Steps | Batch | Bits | In the fit | Predicted ms | Measured ms | Error |\n" + "| --- " * 7 + "|")
+    for timing in result.timings:
+        plan, times = timing.plan, f"{1e3 * timing.predicted_s:.2f} | {1e3 * timing.measured_s:.2f}"
+        fitted = "yes" if timing.is_fitted else "no"
+        print(f"| {plan.steps} | {plan.batch} | {plan.bits:g} | {fitted} | {times} | {timing.error:+.0%} |")
+    if misses := [abs(timing.error) for timing in result.timings if timing.misses]:
+        raise JouleflError(
+            f"the fit misses its own readings by up to {max(misses):.0%}, so no profile was written. Stop "
+            "other programs, give it more --seconds, or keep to the batches that you use with --max-batch"
+        )
     write_atomically(out.resolve(), result.to_toml().encode())
-    print("| Unseen batch | Predicted ms | Measured ms | Error |\n| --- | --- | --- | --- |")
-    for check in result.checks:
-        times = f"{1e3 * check.predicted_s:.2f} | {1e3 * check.measured_s:.2f}"
-        print(f"| {check.batch} | {times} | {check.error:+.0%} |")
-    if any(abs(check.error) > _TOLERANCE for check in result.checks):
-        print("\nThe fit is poor. Stop other programs, or give it more --seconds.")
-    print(f"\nWrote {out}. Name it in a scenario as devices.profile.")
+    print(f"\n{result.to_toml()}\nWrote {out}. Name it in a scenario as devices.profile.")
