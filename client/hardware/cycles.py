@@ -23,8 +23,8 @@ from joulefl.core.errors import InputError, JouleflError
 from joulefl.core.messages import TrainRequest
 from joulefl.core.scenario import Scenario
 
-#: A prediction misses if it is off by more than both of these.
-TOLERANCE, _JITTER_S = 0.2, 5e-4
+#: A prediction misses if it is off by more than both of these. The device's work is one part of a round.
+TOLERANCE, _JITTER_S = 0.3, 5e-4
 _BATCHES = 7
 _STEPS = (1, 4)
 _WIDTHS = (1.0, 2.0, 4.0)
@@ -162,11 +162,11 @@ def _plans(bench: Bench, max_batch: int) -> tuple[list[Plan], list[Plan]]:
 def time_jobs(jobs: Sequence[Callable[[], object]], seconds: float) -> np.ndarray:
     """Return each job's median time. They take turns, so that a busy spell of the machine hits all alike."""
     times_s: list[list[float]] = [[] for _ in jobs]
-    end_s = time.perf_counter() + seconds
+    end_s, random = time.perf_counter() + seconds, np.random.default_rng(0)
     while len(times_s[0]) <= _MIN_REPEATS or time.perf_counter() < end_s:
-        for job, own_s in zip(jobs, times_s, strict=True):
+        for index in random.permutation(len(jobs)):  # What ran before decides what the caches hold.
             time.sleep(_PAUSE_S)
             began_s = time.perf_counter()
-            job()
-            own_s.append(time.perf_counter() - began_s)
+            jobs[index]()
+            times_s[index].append(time.perf_counter() - began_s)
     return np.array([statistics.median(own_s[1:]) for own_s in times_s])  # The first turn warms torch up.
