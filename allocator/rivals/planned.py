@@ -20,7 +20,7 @@ class PlannedPolicy(Policy):
         super().__init__(problem)
         plan, count = problem.scenario.policy.plan, len(problem.fleet)
         self.wanted = min(plan.devices or self.usual_devices or count, count)
-        self.batch = plan.batch
+        self.batch = max(plan.batch, problem.min_batch)
         self.bits = float(problem.codec.nearest_width(plan.bits))
 
 

@@ -34,7 +34,9 @@ _PLANNED = _LOCAL_WORK | _SERVER_STEP | _BITS | {"policy.plan.deadline_share": _
 SPACES: dict[str, Space] = {
     "fedavg": _FEDAVG,
     "fedprox": _FEDAVG | {"task.proximal_mu": _scale(1e-4, 1)},
-    "fedadam": _FEDAVG | _SERVER_STEP | {"optimizer.second_moment": FloatDistribution(0.8, 0.999)},
+    "fedadam": _FEDAVG
+    | _SERVER_STEP
+    | {"optimizer.second_moment": FloatDistribution(0.8, 0.999), "optimizer.tau": _scale(1e-8, 0.1)},
     "scaffold": _LOCAL_WORK | {"optimizer.learning_rate": _scale(0.1, 10)},
     "fixed": _PLANNED,
     "oort": _PLANNED,
