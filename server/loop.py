@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from types import ModuleType
 from typing import Self
@@ -16,12 +17,16 @@ from joulefl.core.settings.run import Targets
 from joulefl.server.callbacks.base import Callback, Status
 from joulefl.server.runs.earlier import starting_values
 from joulefl.server.runs.folder import RunFolder
+from joulefl.server.runs.migration import completed_states
 from joulefl.server.runs.record import Summary
 from joulefl.server.runs.recorder import Recorder
 from joulefl.server.runs.resume import run_identity
 from joulefl.server.strategy import JouleStrategy, NoDevicesError
 
 log = logging.getLogger(__name__)
+
+#: What a summary says of the targets.
+_JUDGEMENT = ("target", "reached", "in_time", "time_to_target_s", "energy_to_target_j", "limit")
 
 
 class RunLoop:
@@ -42,11 +47,12 @@ class RunLoop:
         folder = RunFolder(out, scenario, resume) if out else None
         self._plugins: dict[Path, ModuleType] = {}
         self._recorder: Recorder | None = None
+        self._retargeted = False
         with read_once(self._plugins):
             self.strategy = JouleStrategy(folder.scenario if folder else scenario, emulator)
             if folder:
                 identity = run_identity(folder.scenario, self.strategy.trainer.identity)
-                self._recorder = Recorder(folder, identity, self.strategy.state, deployed)
+                self._recorder = Recorder(folder, identity, self._state, deployed)
 
     def __enter__(self) -> Self:
         try:
@@ -63,13 +69,16 @@ class RunLoop:
         if self._recorder:
             self._recorder.close()
 
+    def _state(self) -> dict[str, State]:
+        return self.strategy.state() | {"metric": asdict(self.strategy.allocation.metric)}
+
     def _restore(self, states: dict[str, State]) -> None:
         """Take up the checkpoint, with the targets that the user has changed since."""
         strategy, then = self.strategy, states["folder"]["scenario"]
         layout, model = strategy.trainer.layout, states["model"]
         if (model["weights"].size, model["buffers"].size) != (layout.weights, layout.buffers):
             raise InputError("the task's model is of another size than the run's, so the run cannot go on")
-        strategy.restore(states)
+        strategy.restore(completed_states(states, strategy.state()))
         now = strategy.scenario.settings()
         edits = {
             n: v for n, v in strategy.scenario.targets if now[f"targets.{n}"] != then.get(f"targets.{n}")
@@ -78,16 +87,28 @@ class RunLoop:
 
     def run(self, grid: Grid, callbacks: Sequence[Callback] = ()) -> Summary:
         """Play the rounds that are left, write the folder, and return the summary."""
-        strategy, recorder = self.strategy, self._recorder
         for callback in callbacks:
             self._retarget(callback.start(self._status()))
-        finished = strategy.finished
-        summary = recorder.stored_result(strategy.allocation.totals.rounds) if recorder and finished else None
-        if summary is None:
+        if (summary := self._stored_result()) is None:
             with read_once(self._plugins):
                 summary = self._play(grid, callbacks)
         for callback in callbacks:
             callback.end(self._status(), summary)
+        return summary
+
+    def _stored_result(self) -> Summary | None:
+        """Return the summary of a run with nothing left to do. Its score and its model stay as they are."""
+        strategy, recorder = self.strategy, self._recorder
+        if not (recorder and strategy.finished):
+            return None
+        summary = recorder.stored_result(strategy.allocation.totals.rounds)
+        if summary is None and strategy.judge.kept is None:
+            strategy.judge.reopen()  # Format 1 scored its model after the last round, so that takes one more.
+        elif summary and self._retargeted:
+            judged = strategy.result()
+            summary |= {key: judged[key] for key in _JUDGEMENT}
+            recorder.begin()
+            recorder.finish(summary, tensors=None)
         return summary
 
     def _play(self, grid: Grid, callbacks: Sequence[Callback]) -> Summary:
@@ -97,9 +118,13 @@ class RunLoop:
         try:
             for record in strategy.play(grid):
                 if recorder:
-                    recorder.add(record)
+                    recorder.add(record, strategy.finished, strategy.inputs)
                 for callback in callbacks:
-                    self._retarget(callback.after_round(self._status(), record))
+                    targets = callback.after_round(self._status(), record)
+                    try:
+                        self._retarget(targets)
+                    except InputError as error:
+                        log.warning("Keeping the targets as they are: %s", error)
         except NoDevicesError:
             if recorder:
                 recorder.checkpoint()
@@ -115,7 +140,8 @@ class RunLoop:
 
     def _retarget(self, targets: Targets | None) -> None:
         if targets and targets != (status := self._status()).targets:
+            self.strategy.retarget(targets)
+            self._retargeted = True
             for name, value in targets.model_dump().items():
                 if getattr(targets, name) != getattr(status.targets, name):
                     log.info("targets.%s is %s from round %d on", name, value, status.totals.rounds + 1)
-            self.strategy.retarget(targets)

@@ -21,16 +21,18 @@ from pydantic_core import to_json
 from joulefl.core.errors import InputError
 from joulefl.core.files import is_full_disk, read_toml, write_atomically
 from joulefl.core.loader import MAX_FILE_BYTES, validated
+from joulefl.core.metric import Metric
 from joulefl.core.records import State, Vector
 from joulefl.core.scenario import FORMAT, Origin, Scenario
 from joulefl.core.state import checksum_matches, states_to_bytes, with_checksum
 from joulefl.core.stored_scenario import require_known_format, upgraded
 from joulefl.core.tables import flatten
 from joulefl.server.runs.checkpoints import CHECKPOINT, Checkpoints, DamagedRunError
-from joulefl.server.runs.migration import upgraded_states
+from joulefl.server.runs.migration import upgrade_round, upgraded_states, upgraded_summary
 from joulefl.server.runs.record import Round, Summary
 from joulefl.server.runs.resume import continued, require_own_checkpoint, require_same_content
 from joulefl.server.runs.round_log import RoundLog
+from joulefl.tasks.base import INPUTS_FILE
 
 SCENARIO, IDENTITY, ROUNDS, SUMMARY = "scenario.toml", "identity.json", "rounds.jsonl", "summary.json"
 MODEL, REPORT = "model.safetensors", "report.html"
@@ -88,21 +90,24 @@ class RunFolder:
         if not self.scenario.task.accept_changes:
             require_same_content(read_identity(self.path), identity, self.path)
         if states := self._checkpoints.read(arrays):
-            states = upgraded_states(states)
+            states = upgraded_states(states, read_rounds(self.path))
             require_own_checkpoint(states["folder"]["scenario"], self.scenario, self.path)
         elif (self.path / ROUNDS).exists() and (self.path / ROUNDS).stat().st_size:
             raise DamagedRunError(f"{self.path} cannot be resumed: it has no {CHECKPOINT}")
         return states
 
-    def begin(self, identity: dict[str, str]) -> None:
+    def begin(self, identity: dict[str, str], bounded_log: bool = False) -> None:
         """Store what is about to run, and cut the log back to the checkpoint."""
         write_atomically(self.path / SCENARIO, self.scenario.to_toml(self.path).encode())
         write_atomically(self.path / IDENTITY, to_json(identity, indent=2) + b"\n")
-        self._log = RoundLog(self.path / ROUNDS, self._log_state)
+        self._log = RoundLog(self.path / ROUNDS, self._log_state, bounded_log)
 
-    def append(self, record: Round) -> None:
+    def append(self, record: Round, is_last: bool) -> None:
         assert self._log is not None
-        self._log.append(msgspec.json.encode(record) + b"\n", record.round)
+        self._log.append(record, is_last)
+
+    def describe_inputs(self, inputs: str) -> None:
+        write_atomically(self.path / INPUTS_FILE, inputs.encode())
 
     def snapshot(self, states: dict[str, State]) -> bytearray:
         """Return the checkpoint of the states that belong to the log as it now stands."""
@@ -168,6 +173,20 @@ def read_identity(folder: Path) -> dict[str, str]:
 
 def read_summary(folder: Path) -> Summary | None:
     """Return the summary of a run's last finish, or None. It stays while the run is being extended."""
+    summary = _stored_summary(folder)
+    if summary is None or summary["format"] > 1 or "parts_j" in summary:
+        return summary
+    try:
+        return upgraded_summary(summary, read_scenario(folder), read_rounds(folder))
+    except (KeyError, TypeError):
+        raise _damaged(folder / SUMMARY) from None
+
+
+def _damaged(path: Path) -> InputError:
+    return InputError(f"{path} is missing or damaged: --resume writes it again")
+
+
+def _stored_summary(folder: Path) -> Summary | None:
     path = folder / SUMMARY
     if not path.exists():
         return None
@@ -178,13 +197,13 @@ def read_summary(folder: Path) -> Summary | None:
     except InputError:
         raise
     except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged: `joulefl run --resume` writes it again") from None
+        raise _damaged(path) from None
     return summary
 
 
 def is_finished(folder: Path) -> bool:
     """Return whether a run has a summary, and has played no round since."""
-    summary = read_summary(folder)
+    summary = _stored_summary(folder)
     with suppress(DamagedRunError):
         if summary and (states := Checkpoints(folder).read(arrays=False)):
             return bool(states["totals"]["rounds"] <= summary["rounds"])
@@ -194,20 +213,30 @@ def is_finished(folder: Path) -> bool:
 def model_path(folder: Path) -> Path | None:
     """Return the file of the model that was scored, once it is checked, or None if the run never finished."""
     path = folder / MODEL
-    if not (summary := read_summary(folder)):
+    if not (summary := _stored_summary(folder)):
         return None
     matches = path.is_file() and checksum_matches(path)
     if matches is False or (matches is None and summary["format"] > 1):
-        raise InputError(f"{path} is missing or damaged: --resume writes it again")
+        raise _damaged(path)
     return path
 
 
+def read_metric(folder: Path) -> Metric | None:
+    """Return what a run is scored by, without running its task. Format 1 did not store it."""
+    with suppress(DamagedRunError):
+        if (states := Checkpoints(folder).read(arrays=False)) and "metric" in states:
+            return Metric(**states["metric"])
+    return None
+
+
 def read_scored_values(folder: Path) -> tuple[Vector, int]:
-    """Return the model that a run would keep if it ended at its checkpoint, and the steps that it took."""
+    """Return a checkpoint's model and its steps: the latest, unless an earlier one scored better."""
     states = Checkpoints(folder).read()
     if states is None:
         raise InputError(f"{folder} holds no model yet: it has no {CHECKPOINT}")
-    model = upgraded_states(states)["model"]
+    model, judge, kept = states["model"], states.get("judge"), states.get("kept")
+    if judge and kept and (judge["stopped"] or kept["known"][0] < judge["schedule"]["scored_rounds"]):
+        return np.concatenate([kept["weights"], kept["buffers"]]), kept["known"][0]
     return np.concatenate([model["average"], model["buffers"]]), model["steps"]
 
 
@@ -216,14 +245,19 @@ def read_rounds(folder: Path) -> Iterator[Round]:
     path, decode = folder / ROUNDS, msgspec.json.Decoder(Round).decode
     if not path.is_file():
         raise InputError(f"{folder} is not a run folder: it has no {ROUNDS}")
+    local_steps = 0
     with path.open("rb", buffering=1 << 20) as file:
         for number, text in enumerate(file, 1):
             try:
-                if not text.isspace():
-                    yield decode(text.removeprefix(codecs.BOM_UTF8))
+                record = decode(text.removeprefix(codecs.BOM_UTF8))
             except ValueError as error:
-                if text.endswith(b"\n"):
+                if text.endswith(b"\n") and not text.isspace():
                     raise InputError(f"{path}, line {number}: not a round of a run. {error}") from None
+                continue
+            if not record.parts_j:
+                local_steps = local_steps or read_scenario(folder).task.local_steps or 1
+                upgrade_round(record, local_steps)
+            yield record
 
 
 def read_lines(folder: Path) -> list[dict[str, Any]]:

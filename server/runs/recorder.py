@@ -43,7 +43,7 @@ def until_there_is_room(write: Callable[..., Value], *arguments: Any) -> Value:
 
 
 class Recorder:
-    """Writes one run to its folder. For a `deployed` server it waits out a full disk."""
+    """Writes one run to its folder. For a `deployed` server it waits out a full disk, and bounds the log."""
 
     def __init__(
         self,
@@ -55,6 +55,7 @@ class Recorder:
         self._folder, self._identity, self._state, self._deployed = folder, identity, state, deployed
         self._began = self._checkpoint_due = self._snapshot_due = time.monotonic()
         self._unwritten: bytearray | None = None
+        self._inputs = ""
 
     def _write(self, write: Callable[..., Value], *arguments: Any) -> Value:
         return until_there_is_room(write, *arguments) if self._deployed else write(*arguments)
@@ -72,11 +73,15 @@ class Recorder:
         return None
 
     def begin(self) -> None:
-        self._write(self._folder.begin, self._identity)
+        self._write(self._folder.begin, self._identity, self._deployed)
         self.checkpoint()
 
-    def add(self, record: Round) -> None:
-        self._write(self._folder.append, record)
+    def add(self, record: Round, is_last: bool, inputs: str) -> None:
+        """Log a round. `inputs` describes the model's inputs, once they are known."""
+        self._write(self._folder.append, record, is_last)
+        if inputs and inputs != self._inputs:
+            self._write(self._folder.describe_inputs, inputs)
+            self._inputs = inputs
         if (now := time.monotonic()) >= self._checkpoint_due:
             self.checkpoint()
         elif now >= self._snapshot_due:

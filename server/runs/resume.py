@@ -8,6 +8,7 @@ from joulefl.core.errors import InputError
 from joulefl.core.identity import code_digest, digest, require_same_task
 from joulefl.core.loader import validated
 from joulefl.core.scenario import IMPORT_KEYS, OPERATIONAL, PATH_KEYS, Scenario
+from joulefl.core.settings.defaults import dependent_defaults
 from joulefl.core.tables import Table, differing
 
 #: Settings that name code or data. They always come from the caller, never from a folder.
@@ -33,7 +34,11 @@ def continued(stored: Scenario, asked: Scenario, folder: Path, same_targets: boo
     for key in sorted(meant & differing(_comparable(old), _comparable(new))):
         if same_targets or not key.startswith("targets."):
             raise _conflict(folder, key, old, new)
-    return validated(old | {key: new.get(key) for key in meant}, folder).with_origin(now)
+    edited = old | {key: new.get(key) for key in meant}
+    following = differing(
+        dependent_defaults(old), dependent_defaults(edited)
+    )  # As a deadline follows "best".
+    return validated(edited | {key: new[key] for key in following}, folder).with_origin(now)
 
 
 def require_own_checkpoint(then: Table, scenario: Scenario, folder: Path) -> None:
@@ -47,12 +52,13 @@ def require_own_checkpoint(then: Table, scenario: Scenario, folder: Path) -> Non
 def _comparable(settings: Table) -> Table:
     """Leave out what changes no result, and where a file lies: it is known by its content."""
     table = {key: value for key, value in settings.items() if key not in OPERATIONAL}
-    for key in ("task.factory", "task.start_from", "channel.trace"):
-        table[key] = bool(table.get(key))
+    for key in ("task.factory", *PATH_KEYS):
+        if isinstance(table.get(key), str):
+            table[key] = "a file"
     for key in IMPORT_KEYS:
         if ".py:" in str(table.get(key)):
             table[key] = f".py:{table[key].rpartition(':')[2]}"
-    if table["task.factory"]:
+    if table.get("task.factory"):
         table["task.dataset"] = None
     return table
 
@@ -70,8 +76,12 @@ def run_identity(scenario: Scenario, task: Mapping[str, str]) -> dict[str, str]:
         if key != "task.factory" and source.endswith(".py"):
             file = Path(source).resolve()
             parts[f"{key.partition('.')[0]}'s code"] = code_digest(file, name, file.parent)
-    for key, name in (("channel.trace", ""), ("task.start_from", "model.safetensors")):
-        if settings[key] and (file := Path(settings[key], name)).is_file():
+    for key, name in (
+        ("channel.trace", ""),
+        ("devices.harvest_w", ""),
+        ("task.start_from", "model.safetensors"),
+    ):
+        if isinstance(settings[key], str) and (file := Path(settings[key], name)).is_file():
             with file.open("rb") as content:
                 parts[key] = hashlib.file_digest(content, "sha256").hexdigest()[:16]
     return parts | ({} if "data" in task else _own_data(scenario))

@@ -2,8 +2,10 @@
 
 import errno
 import json
+import math
 import os
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -13,10 +15,11 @@ from small_runs import LMS, Interrupt, files, results, run
 
 import joulefl
 from joulefl.core.loader import load_scenario
+from joulefl.core.metric import MSD
 from joulefl.core.state import checksum_matches, states_to_bytes
 from joulefl.lab.grid_threads import simulated_devices
 from joulefl.server.loop import RunLoop
-from joulefl.server.runs import recorder
+from joulefl.server.runs import recorder, round_log
 from joulefl.server.runs.checkpoints import CHECKPOINT, PREVIOUS, interval_s
 from joulefl.server.runs.folder import (
     MODEL,
@@ -24,6 +27,8 @@ from joulefl.server.runs.folder import (
     SUMMARY,
     is_finished,
     model_path,
+    read_lines,
+    read_metric,
     read_scored_values,
     read_summary,
 )
@@ -162,7 +167,7 @@ def test_an_extension_that_fails_keeps_the_summary_and_the_model(whole):
 def test_an_unfinished_run_gives_the_model_of_a_run_that_ended_there(broken, tmp_path):
     run(SETTINGS, {"run.rounds": 12}, out=tmp_path / "short")
     values, steps = read_scored_values(broken)
-    assert steps == 12
+    assert (steps, read_metric(broken)) == (12, MSD)
     assert values.tolist() == joulefl.load_model(tmp_path / "short").weight[0].tolist()
 
 
@@ -221,3 +226,22 @@ def test_a_deployed_server_waits_out_a_full_disk_at_every_write(whole, tmp_path,
     assert results(tmp_path / "full") == results(whole)
     assert calls["write"] == 32
     assert "waits until there is room" in caplog.text
+
+
+def test_a_deployed_servers_log_grows_ever_more_slowly_and_still_adds_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(round_log, "_THIN_FROM_BYTES", 20_000)
+    monkeypatch.setattr(round_log, "_THIN_STEP_BYTES", 10_000)
+    settings = SETTINGS | {"devices.count": 2, "run.rounds": 203, "run.checkpoint_every_s": None}
+    scenario, every_round = load_scenario("mnist", settings), run(settings, out=tmp_path / "all").rounds
+    monkeypatch.setattr(recorder, "_SNAPSHOT_EVERY_S", 0)
+    for callbacks in ([Interrupt(150)], []):
+        job = RunLoop(scenario, tmp_path / "thin", resume=True, deployed=True)
+        with suppress(KeyboardInterrupt), job, simulated_devices(scenario, job.strategy.trainer) as grid:
+            summary = job.run(grid, callbacks)
+    lines = read_lines(tmp_path / "thin")
+    left_out = [line.pop("unlogged") for line in lines if "unlogged" in line]
+    assert len(every_round) == len(lines) + sum(rounds["rounds"] for rounds in left_out) == lines[-1]["round"]
+    assert (tmp_path / "thin" / ROUNDS).stat().st_size < 20_000 + 10_000 * math.log2(203)
+    assert all(line == every_round[line["round"] - 1] for line in lines)
+    for part, energy_j in summary["parts_j"].items():
+        assert sum(each["parts_j"][part] for each in lines + left_out) == pytest.approx(energy_j)

@@ -48,10 +48,10 @@ def test_a_run_says_how_to_go_on(command, tmp_path):
 def test_a_log_that_cannot_grow_is_named(tmp_path, monkeypatch):
     log = tmp_path / "rounds.jsonl"
 
-    def append(folder, line, original=RunFolder.append):
+    def append(folder, *line, original=RunFolder.append):
         with open("/dev/full", "wb") as full:  # noqa: PTH123
             os.dup2(full.fileno(), folder._log._file.fileno())
-        original(folder, line)
+        original(folder, *line)
 
     with monkeypatch.context() as patch:
         patch.setattr(RunFolder, "append", append)

@@ -3,11 +3,13 @@
 import pytest
 import tomli_w
 from services import lms_settings
+from small_runs import LMS, run
 
 import joulefl
 from joulefl.core.loader import load_scenario
 from joulefl.server.callbacks.base import Callback
 from joulefl.server.callbacks.reload import TargetReload
+from joulefl.server.runs.folder import read_summary
 from joulefl.server.runs.restart import next_run
 
 
@@ -100,3 +102,34 @@ def test_the_next_run_resumes_only_an_unfinished_run_of_the_same_scenario(file, 
 
     limits(file, {}, out=runs / "run-0001", resume=True)
     assert next_run(first, runs) == (runs / "run-0002", False)
+
+
+def aimed(out, msd_db, rounds=200, **options):
+    settings = {"run.rounds": rounds, "run.stop_at_target": True, "targets.msd_db": msd_db}
+    return run(LMS, settings, out=out, resume=True, **options).summary
+
+
+def test_a_stricter_target_makes_a_finished_run_train_on(tmp_path):
+    first, second = aimed(tmp_path, -1), aimed(tmp_path, -6)
+    assert first["reached"]
+    assert -6 < first["msd_db"] <= -1
+    assert second["reached"]
+    assert second["msd_db"] <= -6
+    assert second["time_to_target_s"] == second["time_s"] > first["time_s"]
+    assert aimed(tmp_path, -2) == second | {"target": -2}
+
+
+def test_with_no_rounds_left_a_stricter_target_is_missed_and_the_model_stays(tmp_path):
+    first, model = aimed(tmp_path, -1), (tmp_path / "model.safetensors").read_bytes()
+    second = aimed(tmp_path, -30, first["rounds"])
+    assert (second["reached"], second["time_to_target_s"], second["msd_db"]) == (False, None, first["msd_db"])
+    assert read_summary(tmp_path) == second
+    assert (tmp_path / "model.safetensors").read_bytes() == model
+
+
+def test_a_live_edit_that_tightens_a_target_that_was_met_clears_it(file):
+    loose, strict = (text(targets={"msd_db": msd_db}) for msd_db in (100, -150))
+    file.write_text(loose)
+    result = joulefl.run(file, callbacks=[Editor(file, {5: strict}), TargetReload(file, every_s=0)])
+    assert result.rounds[3]["msd_db"] < 100
+    assert not result.summary["reached"]

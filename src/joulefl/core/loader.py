@@ -19,7 +19,7 @@ from joulefl.core.scenario import IMPORT_KEYS, PATH_KEYS, Origin, Scenario
 from joulefl.core.settings.base import Section
 from joulefl.core.settings.changes import Change
 from joulefl.core.settings.defaults import dependent_defaults
-from joulefl.core.settings.profile import PROFILES
+from joulefl.core.settings.profile import PROFILES, overruled_by
 from joulefl.core.stored_scenario import is_stored, upgraded
 from joulefl.core.tables import Table, differing, flatten, nested
 
@@ -45,12 +45,14 @@ class _Layers:
 
     def under(self, upper: Table, preset: str = "") -> "_Layers":
         """Add a layer: the user's own, or a preset. Defaults and profiles follow what it sets."""
-        stale = differing(dependent_defaults(self.values), dependent_defaults(self.values | upper))
+        stated = {key: value for key, value in self.values.items() if key not in self.defaulted}
+        stale = differing(dependent_defaults(stated), dependent_defaults(stated | upper))
         if "devices.names" in upper:
             stale.add("devices.count")
         gone, origin = self.defaulted & stale, self.origin
         if (profile := upper.get("devices.profile")) is not None:
             gone |= {key for key in self.defaulted if key.startswith("devices.") and key != "devices.count"}
+            gone |= {f"devices.{name}" for name in overruled_by(profile)}
             names = [str(name).strip().lower().replace("_", "-") for name in _listed(profile)]
             origin = replace(origin, profiles=tuple(name for name in names if name in PROFILES))
         chosen = origin.chosen - gone if preset else (origin.chosen - gone).union(upper)

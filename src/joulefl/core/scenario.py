@@ -26,14 +26,14 @@ from joulefl.core.tables import Table, differing, flatten
 FORMAT = 2
 
 #: Settings whose value may be a path, and those whose value may be an import path.
-PATH_KEYS = ("task.data_dir", "task.start_from", "channel.trace", "devices.profile")
+PATH_KEYS = ("task.data_dir", "task.start_from", "channel.trace", "devices.profile", "devices.harvest_w")
 IMPORT_KEYS = ("task.factory", "policy.name", "codec.name", "channel.model")
 
 #: Settings that change no round's result, and so may differ when a run is resumed.
 OPERATIONAL = frozenset(
     [f"run.{name}" for name in ("rounds", "stop_at_target", "reply_timeout_s", "join_timeout_s")]
     + ["run.checkpoint_every_s", "run.slowdown", "run.device", "evaluation.device"]
-    + ["task.data_dir", "task.accept_changes"]
+    + ["task.data_dir", "task.accept_changes", "devices.excused"]
 )
 
 
@@ -114,7 +114,7 @@ class Scenario(Section):
         return {
             key: value
             for key in (*PATH_KEYS, *IMPORT_KEYS)
-            if (value := settings.get(key)) and (key in PATH_KEYS or ".py:" in value)
+            if isinstance(value := settings.get(key), str) and (key in PATH_KEYS or ".py:" in value)
         }
 
     def to_toml(self, folder: Path | None = None) -> str:

@@ -38,13 +38,14 @@ def upgraded(settings: Table, what: str | Path, like: Origin | None = None) -> t
 
 def from_format_1(settings: Table) -> Table:
     """Drop the settings that are gone, and give each new one the value that format 1 worked with."""
-    old, added = dict(settings), {"task.local_momentum": 0.0}
+    old, added = (
+        dict(settings),
+        {"task.local_momentum": 0.0, "codec.charge_headers": False, "optimizer.robust": False},
+    )
     if old.get("task.factory"):
         added |= {"task.hold_out": "shuffled", "task.mean_over_devices": True}
     if old.get("policy.name") == "fedavg":
         old.pop("policy.plan.devices", None)  # It took them all, whatever this said.
-    if old.get("run.checkpoint_every_s") == 5:
-        del old["run.checkpoint_every_s"]  # The default, which changes no result.
     known = Scenario().settings().keys()
     gone = flatten(_release_1()["defaults"]).keys() - known
     return {key: value for key, value in (added | old).items() if key not in gone and value is not None}

@@ -21,6 +21,7 @@ from joulefl.server.runs.checkpoints import CHECKPOINT, PREVIOUS
 from joulefl.server.runs.record import Summary
 from joulefl.server.runs.resume import OtherRunError, continued, require_same_content, run_identity
 from joulefl.tasks import make_trainer
+from joulefl.tasks.base import INPUTS_FILE
 
 if TYPE_CHECKING:
     from joulefl.lab.simulation import Result
@@ -74,11 +75,7 @@ def kept_summary(scenario: Scenario, folder: Path) -> Summary | None:
         return None
     summary = run_folder.read_summary(folder)
     assert summary is not None
-    stored = run_folder.read_scenario(folder)
-    cut_short = summary["rounds"] >= _most_rounds(stored) and not (
-        stored.run.stop_at_target and summary["reached"]
-    )
-    return None if cut_short and summary["rounds"] < most_rounds else summary
+    return None if summary["stopped"] == "rounds" and summary["rounds"] < most_rounds else summary
 
 
 def require_same_tasks(workers: Workers, runs: Sequence[Run]) -> None:
@@ -185,6 +182,7 @@ def _run(scenario: Scenario, folder: Path | None, extract: Extract | None) -> An
 _NAMES = (
     run_folder.SCENARIO,
     run_folder.IDENTITY,
+    INPUTS_FILE,
     run_folder.ROUNDS,
     PREVIOUS,
     CHECKPOINT,
