@@ -1,6 +1,7 @@
 """The search, on LMS, where a run takes milliseconds."""
 
 import json
+from unittest.mock import Mock
 
 import optuna
 import pytest
@@ -12,7 +13,7 @@ import joulefl
 from joulefl.cli import app
 from joulefl.core.loader import load_scenario
 from joulefl.lab import tune as tuning
-from joulefl.lab.tune import race, tune
+from joulefl.lab.tune import tune
 from joulefl.lab.tune.space import SPACES, search_space
 
 EASY = {"task.dataset": "lms", "devices.count": 3, "targets.msd_db": -8, "evaluation.every_rounds": 1}
@@ -63,7 +64,7 @@ def test_an_interrupted_search_ends_as_an_unbroken_one(tmp_path, monkeypatch):
     whole = search(tmp_path / "whole", 6)
     search(tmp_path / "broken", 4)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(race, "run", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(tuning, "race", Mock(side_effect=KeyboardInterrupt))
         search(tmp_path / "broken", 6)
     assert search(tmp_path / "broken", 6) == whole
     tried = [[t.params for t in trials_in(tmp_path / name) if t.user_attrs] for name in ("whole", "broken")]
