@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import islice
 
 import numpy as np
 from msgspec import UNSET
@@ -20,7 +21,7 @@ from joulefl.server.runs.totals import Totals
 
 #: Room in a quote for what is not known beforehand, such as the size of a metric's state.
 _QUOTE_MARGIN = 1.02
-#: A line of the log lists the charge of at most so many batteries.
+#: A line of the log lists the charge and the score of at most so many devices.
 _MOST_LISTED = 100
 
 
@@ -46,6 +47,7 @@ class Scores:
     test: Score | None = None
     coverage: float | None = None
     validation: float | None = None
+    device_scores: dict[str, float | None] = field(default_factory=dict)
     met_target: bool = False
     suspects: Sequence[str] = ()
 
@@ -256,6 +258,7 @@ class Allocation:
             **{self.metric.key: test.value if test else None},  # type: ignore[arg-type]
             test_samples=test.samples if test else None,
             test_coverage=scores.coverage,
+            device_scores=dict(islice(scores.device_scores.items(), _MOST_LISTED)) or UNSET,
             validation=scores.validation,
             estimate=scores.estimate.value if scores.estimate else None,
             target=self.metric.target(self.targets),

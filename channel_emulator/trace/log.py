@@ -82,6 +82,10 @@ def _read(path: Path, settings: ChannelSettings) -> tuple[str, pd.DataFrame]:
     return quantity, pd.DataFrame({"link": link, "time_s": readings.line.map(time_s), "db": readings.db})
 
 
+def is_time(column: str) -> bool:
+    return bool(_matching([column], _TIMES))
+
+
 def _matching(columns: list[str], patterns: tuple[str, ...]) -> list[str]:
     """Return the columns that match, those of earlier patterns first."""
     return [name for pattern in patterns for name in columns if re.fullmatch(pattern, words(name))]

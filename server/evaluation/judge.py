@@ -56,7 +56,7 @@ class Judge:
         self.kept: Candidate | None = None
         """The best model so far. Once the run has stopped, its result."""
         self._pending: Candidate | None = None
-        """It meets the target on the devices that have tested it, and waits for the others."""
+        """A model that some devices have yet to score. Training goes on meanwhile."""
         self._empty_rounds, self._stalled_s = 0, 0.0
 
     @property
@@ -98,6 +98,7 @@ class Judge:
             test=shown.test if shown else None,
             coverage=self._coverage(shown) if shown and shown.tests else None,
             validation=shown.validation.value if shown and shown.validation else None,
+            device_scores=self._device_scores(shown) if shown else {},
             met_target=met,
             suspects=self._training.guard.suspect_names,
         )
@@ -134,17 +135,28 @@ class Judge:
         since_s = allocation.time_s - schedule.scored_s
         allocation.network.begin()
         if self._is_due(since_s, final):
+            if self._pending:
+                self._keep_better(self._pending)
             candidate = candidate or self._scoring.candidate()
             self._scoring.score(grid, candidate, since_s, final)
-            schedule.scored(allocation.time_s, candidate.test.value if candidate.test else None, self._metric)
-            self._keep_better(candidate)
+            whole_test = None if self._scoring.lacking(candidate) else _value(candidate.test)
+            schedule.scored(allocation.time_s, whole_test, self._metric)
         elif self._pending:
             candidate = self._pending
             self._scoring.score(grid, candidate, since_s, final)
-        if candidate and candidate.tests:
-            promising = candidate.test and self._metric.meets(candidate.test.value, allocation.targets)
-            self._pending = candidate if promising and self._scoring.lacking(candidate) else None
+        else:
+            return candidate
+        lacking = self._scoring.lacking(candidate)
+        goes_on = self._is_promising(candidate) or self._roster.nodes.keys() & lacking
+        self._pending = candidate if lacking and goes_on and candidate.tests and not final else None
+        if not self._pending:
+            self._keep_better(candidate)
         return candidate
+
+    def _is_promising(self, candidate: Candidate | None) -> bool:
+        """Return whether a model meets the target on the devices that have tested it."""
+        score = _value(candidate.test) if candidate else None
+        return score is not None and self._metric.meets(score, self._allocation.targets)
 
     def _is_due(self, since_s: float, final: bool) -> bool:
         allocation, schedule, every = self._allocation, self.schedule, self._scenario.evaluation.every_rounds
@@ -160,7 +172,7 @@ class Judge:
         if every is not None:
             return every > 0 and allocation.observation.round % every == 0
         cost_j = self._scoring.cost(since_s).joules
-        wanted = not (self._pending or allocation.totals.reached)
+        wanted = not (self._is_promising(self._pending) or allocation.totals.reached)
         return schedule.is_rare_turn(cost_j) or (
             wanted and schedule.is_test_turn(cost_j, self._metric, allocation.targets)
         )
@@ -175,9 +187,7 @@ class Judge:
         kept, sign = self.kept, self._metric.sign
         trusted = candidate.validations.keys() - set(np.flatnonzero(self._training.guard.suspects).tolist())
         if (score := self._scoring.validation(candidate, trusted)) is not None:
-            if kept and trusted - kept.validations.keys():  # The scores so far knew nothing of these.
-                self.schedule.level = None
-            self.schedule.validated(score, self._metric)
+            self.schedule.validated(score, self._metric, sorted(trusted))
         if kept is None or not self._keeps_best:
             self.kept = candidate if candidate.validation or candidate.tests else kept
             return
@@ -219,7 +229,7 @@ class Judge:
             if lacking - away:
                 allocation.network.begin()
                 self._scoring.score(grid, kept, 0.0, final=True)
-            pause_s = max(allocation.targets.latency_s, self._scenario.channel.online_spell_s / 8)
+            pause_s = self._scenario.channel.online_spell_s / 8
             pause = Quote(pause_s, pause_s * allocation.problem.idle_power_w)
             if not away or allocation.network.is_real or allocation.exceeded(pause):
                 break
@@ -229,9 +239,7 @@ class Judge:
         self._devices.deliver(grid, kept)
 
     def _meets(self, candidate: Candidate | None) -> bool:
-        if candidate is None or candidate.test is None or self._scoring.lacking(candidate):
-            return False
-        return self._metric.meets(candidate.test.value, self._allocation.targets)
+        return self._is_promising(candidate) and not (candidate and self._scoring.lacking(candidate))
 
     def _ends_run(self, candidate: Candidate | None) -> bool:
         return self._scenario.run.stop_at_target and self._meets(candidate)
@@ -240,20 +248,22 @@ class Judge:
         lacking = len(self._scoring.lacking(candidate))
         return len(candidate.tests) / (len(candidate.tests) + lacking) if lacking else 1.0
 
+    def _device_scores(self, candidate: Candidate) -> dict[str, float | None]:
+        names, tests = self._scenario.devices.all_names, sorted(candidate.tests.items())
+        return {
+            names[device]: _value(finite(self._trainer.score(tally)))
+            for device, tally in tests
+            if tally.samples
+        }
+
     def result(self) -> Candidate:
         """Return the model that the run keeps, or the present one while the run is still going."""
         return self.kept if self.stopped and self.kept else Scoring.candidate(self._scoring)
 
     def verdict(self) -> Verdict:
         kept, names = self.result(), self._scenario.devices.all_names
-        scores = {
-            d: finite(self._trainer.score(tally)) for d, tally in sorted(kept.tests.items()) if tally.samples
-        }
-        if (
-            kept.tests
-            and kept.test is None
-            and (broken := [names[d] for d, score in scores.items() if not score])
-        ):
+        scores = self._device_scores(kept)
+        if kept.test is None and (broken := [name for name, score in scores.items() if score is None]):
             log.warning("The score is not finite on %s. Check the data there for NaN", ", ".join(broken))
         return Verdict(
             stopped=self.stopped or "rounds",
@@ -262,7 +272,7 @@ class Judge:
             test_samples=kept.test.samples if kept.test else 0,
             validation=_value(kept.validation),
             coverage=self._coverage(kept),
-            device_scores={names[device]: _value(score) for device, score in scores.items()},
+            device_scores=scores,
             untested=[names[device] for device in self._scoring.lacking(kept)],
             suspects=self._training.guard.suspect_names,
         )

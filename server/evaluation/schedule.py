@@ -1,7 +1,7 @@
 """When scoring the model is worth its cost, and when more training is not."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from joulefl.core.metric import Metric
 from joulefl.core.records import Score
@@ -23,6 +23,8 @@ _LEAST_GAIN = 0.003
 #: Learning has stalled when the work has grown by this factor with no gain, after so many rounds. A stated
 #: target gets more patience.
 _STALL_BEST, _STALL_TARGET = (2.0, 30), (3.0, 100)
+#: Scores that cannot be compared count as no gain once the work has grown by this factor since the last one.
+_BLIND_GROWTH = 8.0
 
 
 @dataclass
@@ -44,6 +46,9 @@ class Schedule:
     level_j: float = 0.0
     misses: int = 0
     """Validations since that gain."""
+    level_devices: list[int] = field(default_factory=list)
+    seen_devices: list[int] = field(default_factory=list)
+    """The devices behind the last validation, and behind any."""
 
     def trained(self, energy_j: float) -> None:
         self.work_j += energy_j
@@ -79,12 +84,23 @@ class Schedule:
         waited = self.work_j - self.scored_j >= _OFTEN * math.sqrt(cost_j * self.work_j)
         return waited or new_rounds >= max(_MOST_GROWTH * self.scored_rounds, 4)
 
-    def validated(self, score: float, metric: Metric) -> None:
-        scale = max(abs(metric.ceiling or 0.0), abs(score))
-        if self.level is None or metric.sign * score > self.level + _LEAST_GAIN * scale:
+    def validated(self, score: float, metric: Metric, devices: list[int]) -> None:
+        """Take in a validation score. One from other devices than the last cannot be held against it."""
+        gain = _LEAST_GAIN * max(abs(metric.ceiling or 0.0), abs(score))
+        if (
+            self.level is not None
+            and devices != self.level_devices
+            and set(devices) <= set(self.seen_devices)
+        ):
+            self.level, self.misses = (
+                metric.sign * score,
+                self.misses + (self.level_j < self.work_j / _BLIND_GROWTH),
+            )
+        elif self.level is None or devices != self.level_devices or metric.sign * score > self.level + gain:
             self.level, self.level_j, self.misses = metric.sign * score, self.work_j, 0
         else:
             self.misses += 1
+        self.level_devices, self.seen_devices = devices, sorted({*devices, *self.seen_devices})
 
     def start_again(self) -> None:
         """Give learning a new chance, since there is more to learn from or other targets to meet."""

@@ -78,6 +78,7 @@ class Round(Struct, gc=False, kw_only=True):
     test_samples: int | None
     test_coverage: float | None = None
     """The share of the fleet that took part in a test on the devices."""
+    device_scores: dict[str, float | None] | UnsetType = UNSET
     validation: float | None = None
     estimate: float | None
     target: float | None

@@ -53,7 +53,7 @@ def work(*devices):
         each,
         1e9,
     )
-    return Work(plan, each * 1e-11, each * 1e7, each * 1e3, each * 1e-3, 2e6, 5, 0.05)
+    return Work(plan, each * 1e-11, each * 1e7, each * 1e3, each * 1e-3, each * 1e-2, 0.5, 2e6, 5, 0.05)
 
 
 def assert_same(left, right):

@@ -5,11 +5,11 @@ import math
 import numpy as np
 import pytest
 import torch
+from bills import check_line
 from flwr.app import ConfigRecord, Message, RecordDict
 from msgspec import to_builtins
 from small_runs import CNN, LMS, run
 
-from joulefl.allocator import POLICIES
 from joulefl.client.app import make_client_app
 from joulefl.core.loader import load_scenario
 from joulefl.core.messages import RECORD
@@ -36,34 +36,6 @@ def play(overrides, tamper=list, rounds=5):
     grid = TamperedGrid(strategy, tamper)
     strategy.admit(grid, 1.0)
     return strategy, [to_builtins(strategy.play_round(grid)) for _ in range(rounds)]
-
-
-def check_line(line, noise_w_per_hz=10**-20.4):
-    server, seconds = line["server"], []
-    for d in line["devices"]:
-        snr = 2 ** (d["rate_bps"] / d["bandwidth_hz"]) - 1
-        assert d["tx_power_w"] == pytest.approx(snr * d["bandwidth_hz"] * noise_w_per_hz / d["gain"])
-        upload_s = d["payload_bits"] / d["rate_bps"]
-        compute_j = d["kappa"] * d["cycles"] * d["freq_hz"] ** 2
-        assert d["energy_j"] == pytest.approx(compute_j + d["tx_power_w"] * upload_s + d["downlink_energy_j"])
-        seconds.append(d["downlink_s"] + d["cycles"] / d["freq_hz"] + upload_s)
-    assert server["energy_j"] == pytest.approx(server["kappa"] * server["cycles"] * server["freq_hz"] ** 2)
-    busy_s = max(seconds) + server["cycles"] / server["freq_hz"] if seconds else line["latency_limit_s"]
-    assert line["latency_s"] == pytest.approx(busy_s)
-    assert line["idle_energy_j"] == pytest.approx(line["idle_power_w"] * line["latency_s"])
-    parts_j = sum(d["energy_j"] for d in line["devices"]) + server["energy_j"] + line["idle_energy_j"]
-    assert line["energy_j"] == pytest.approx(parts_j)
-
-
-@pytest.mark.parametrize("policy", POLICIES)
-def test_every_joule_and_second_follows_from_its_line(policy):
-    unlike = {"devices.kappa": [1e-27, 2e-27], "devices.idle_power_w": 0.5, "devices.rx_power_w": 0.1}
-    result = run(CNN, unlike | {"policy.name": policy, "run.rounds": 2, "codec.charge_downlink": True})
-    for line in result.rounds:
-        check_line(line)
-        assert line["idle_power_w"] == 1.5
-    assert any(d["downlink_s"] > 0 for line in result.rounds for d in line["devices"])
-    assert result.summary["energy_j"] == pytest.approx(sum(line["energy_j"] for line in result.rounds))
 
 
 def test_the_same_seed_gives_the_same_run_and_another_seed_does_not():
@@ -119,12 +91,11 @@ def test_a_bad_reply_is_charged_and_counted_but_never_reaches_the_model(tamper, 
 
 def test_nan_gradients_leave_the_model_unchanged(monkeypatch):
     strategy = JouleStrategy(load_scenario("mnist", LMS))
-    train = strategy.trainer.train
-    monkeypatch.setattr(strategy.trainer, "train", lambda values, *rest: train(values * np.nan, *rest))
+    training = strategy.trainer.training
+    monkeypatch.setattr(strategy.trainer, "training", lambda values, *rest: training(values * np.nan, *rest))
     grid = TamperedGrid(strategy, list)
     strategy.admit(grid, 1.0)
-    line = to_builtins(strategy.play_round(grid))
-    assert {device["failure"] for device in line["devices"]} == {"non-finite"}
+    assert {device.failure for device in strategy.play_round(grid).devices} == {"non-finite"}
     assert np.array_equal(strategy.model.weights, strategy.trainer.initial_values())
 
 

@@ -1,0 +1,73 @@
+"""One faulty device cannot ruin the model, and is named."""
+
+import blobs
+import pytest
+
+import joulefl
+from joulefl.server.callbacks.base import Callback
+
+
+class Glitch(Callback):
+    """Multiplies the inputs of device-2 from round 4 on, until it has worked in so many rounds."""
+
+    def __init__(self, folder, factor, rounds):
+        self.switch, self.factor, self.rounds = folder / "device-2" / "glitch", factor, rounds
+
+    def after_round(self, status, record):
+        if self.switch.exists():
+            self.rounds -= any(device.name == "device-2" for device in record.devices)
+            if not self.rounds:
+                self.switch.unlink()
+        if record.round == 3:
+            self.switch.write_text(self.factor)
+
+
+def run(folder, task, *callbacks, **overrides):
+    fixed = {
+        "run.rounds": 60,
+        "run.stop_at_target": False,
+        "targets.accuracy": 0.99,
+        "evaluation.every_rounds": 0,
+    }
+    return joulefl.run(
+        "shelf", overrides=blobs.settings(folder, task) | fixed | overrides, callbacks=callbacks
+    )
+
+
+@pytest.mark.parametrize("task", ["even", "normed"])
+def test_one_bad_round_costs_next_to_nothing_and_names_nobody(task, tmp_path, caplog):
+    clean = run(tmp_path, task, **{"run.rounds": 25})
+    glitched = run(tmp_path, task, Glitch(tmp_path, "65535", 1), **{"run.rounds": 25})
+    assert glitched.summary["test_accuracy"] > clean.summary["test_accuracy"] - 0.02
+    assert min(d.get("scale", 1) for line in glitched.rounds for d in line["devices"]) < 1
+    assert "device-2" not in caplog.text
+
+
+@pytest.mark.parametrize("factor", ["65535", "nan"])
+def test_a_faulty_device_is_named_once_and_again_on_recovery(factor, tmp_path, caplog):
+    result = run(
+        tmp_path, "even", Glitch(tmp_path, factor, 8), **{"policy.name": "fixed", "policy.plan.batch": 16}
+    )
+    named, recovered = (record.getMessage() for record in caplog.records if "device-" in record.getMessage())
+    assert named.startswith("device-2 ")
+    assert recovered == "device-2 has recovered"
+    assert result.rounds[9]["suspects"] == ["device-2"]
+    assert result.summary["test_accuracy"] > 0.85
+
+
+@pytest.mark.parametrize("policy", ["joule", "fedavg"])
+def test_spikes_in_one_sensors_readings_leave_the_model_good(policy, tmp_path):
+    overrides = {"policy.name": policy}
+    clean = run(tmp_path, "regression", **overrides).summary
+    (tmp_path / "device-3" / "spikes").touch()
+    spiked = run(tmp_path, "regression", **overrides).summary
+    assert spiked["test_accuracy"] > clean["test_accuracy"] - 0.02 > 0.9
+    assert not any(device.get("suspect") for name, device in spiked["devices"].items() if name != "device-3")
+
+
+def test_clean_but_uneven_data_is_left_alone(tmp_path, caplog):
+    guarded, plain = (
+        run(tmp_path, "one_class_each", **{"optimizer.robust": on}).summary for on in (True, False)
+    )
+    assert guarded["test_accuracy"] > plain["test_accuracy"] - 0.01
+    assert "device-" not in caplog.text
