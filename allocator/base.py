@@ -14,6 +14,7 @@ from joulefl.core.deltas import WHOLE, DeltaCodec
 from joulefl.core.messages import HEADER_BYTES
 from joulefl.core.metric import Metric
 from joulefl.core.records import (
+    SKETCH_NUMBERS,
     Bill,
     Curvature,
     Decision,
@@ -32,6 +33,8 @@ FORWARD_SHARE = 1 / 3
 _USUAL_DOWNLINK_BITS = 2.0
 #: The server's cycles to read a reply, and to check and add in each of its weights.
 _REPLY_CYCLES, _FOLD_CYCLES_PER_WEIGHT = 1e5, 2.0
+#: A device's cycles to sketch two gradients, and to work out the codec's error.
+_SURVEY_CYCLES_PER_WEIGHT = 30.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +56,9 @@ class Problem:
     min_batch: int = 1
     """The least batch whose gradient is that of a normal one. A plan's smaller batch is raised to it."""
     optimizer_cycles: float = 0.0
-    """The server's, for one step of its optimizer."""
+    """The server's, for its passes over the weights in each step."""
+    shaping_cycles: float = 0.0
+    """For shaping one step: on the server or, with local steps, on the devices."""
     measured_cycles: tuple[Floats, float] | None = None
     """On a real network: each device's cycles a round whatever its batch, and the server's a gradient."""
 
@@ -115,14 +120,26 @@ class Problem:
         return encode + self.receive_cycles(devices, downlink_bits)
 
     def cycles(
-        self, devices: Ints | int, batch: Any, bits: Any = 1.0, steps: Any = None, downlink_bits: Any = None
+        self,
+        devices: Ints | int,
+        batch: Any,
+        bits: Any = 1.0,
+        steps: Any = None,
+        downlink_bits: Any = None,
+        survey: bool = False,
     ) -> Any:
         """Return each device's cycles for a round of local steps on `batch` samples each, and the codec."""
         per_round, per_step = (cycles[devices] for cycles in self._device_cycles[:2])
         steps = self.local_steps if steps is None else steps
-        training = per_round + steps * (per_step + batch * self.cycles_per_sample[devices])
+        training = per_round + (steps + survey) * (per_step + batch * self.cycles_per_sample[devices])
+        if not self.measured_cycles:
+            training = training + (steps > 1) * steps * self.shaping_cycles + survey * self._survey_cycles
         width = self.downlink_width if downlink_bits is None else downlink_bits
         return training + self.codec_cycles(devices, bits, width)
+
+    @property
+    def _survey_cycles(self) -> float:
+        return self.scenario.codec.charge_cycles * _SURVEY_CYCLES_PER_WEIGHT * self.codec.weights
 
     def scoring_cycles(self, devices: Ints, samples: Any) -> Any:
         """Return each device's cycles for forward passes alone."""
@@ -151,21 +168,24 @@ class Problem:
             self.downlink_width if downlink_bits is None else downlink_bits
         )
 
-    @property
-    def step_cycles(self) -> float:
-        """The server's cycles in a round, however many devices it has."""
-        return (
-            0.0 if self.scenario.server.cycles_per_gradient or self.measured_cycles else self.optimizer_cycles
-        )
+    def step_cycles(self, steps: Any = None) -> Any:
+        """Return the server's cycles in a round of so many local steps, however many devices it has."""
+        own = not (self.scenario.server.cycles_per_gradient or self.measured_cycles)
+        shapes = (self.local_steps if steps is None else steps) == 1
+        return own * (self.optimizer_cycles + shapes * self.shaping_cycles)
 
     @cached_property
     def server_cycles_per_gradient(self) -> float:
         """At 1 bit a weight."""
         return float(self.server_cycles())
 
-    def payload_bits(self, bits: Any) -> Any:
+    def payload_bits(self, bits: Any, survey: bool = False) -> Any:
         """Return the most bits of an upload at `bits` a weight, with its headers and buffers."""
-        return self.codec.payload_bits(bits) + 32 * self.buffers + self.header_bits
+        return (
+            self.codec.payload_bits(bits)
+            + 32 * (self.buffers + 2 * SKETCH_NUMBERS * survey)
+            + self.header_bits
+        )
 
     def download_bits(self, downlink_bits: Any) -> Any:
         """Return the same of a download."""
@@ -197,10 +217,13 @@ class Problem:
     def completed(self, plan: Decision) -> Decision:
         """Return a plan with the steps and the downlink that it left open, and batches of `min_batch` or more."""
         count = len(plan.devices)
+        steps = np.full(count, self.local_steps) if plan.steps is None else plan.steps
+        if self.scenario.optimizer.name == "muon" and steps.max(initial=1) > 1:
+            steps = np.maximum(steps, 2)  # One step's reply is a gradient, which does not mix with changes.
         return replace(
             plan,
             batch=np.maximum(plan.batch, self.min_batch),
-            steps=np.full(count, self.local_steps) if plan.steps is None else plan.steps,
+            steps=steps,
             downlink_bits=np.full(count, self.downlink_width)
             if plan.downlink_bits is None
             else plan.downlink_bits,
@@ -214,11 +237,11 @@ class Problem:
             purpose="train",
             plan=plan,
             downlink_bits=self.download_bits(plan.downlink_bits),
-            uplink_bits=self.payload_bits(plan.bits) + np.zeros(len(devices)),
-            cycles=self.cycles(devices, plan.batch, plan.bits, plan.steps, plan.downlink_bits),
+            uplink_bits=self.payload_bits(plan.bits, plan.survey) + np.zeros(len(devices)),
+            cycles=self.cycles(devices, plan.batch, plan.bits, plan.steps, plan.downlink_bits, plan.survey),
             codec_cycles=self.codec_cycles(devices, plan.bits, plan.downlink_bits),
             validation_cycles=np.zeros(len(devices)),
-            server_cycles=server_cycles + self.step_cycles * bool(len(devices)),
+            server_cycles=server_cycles + self.step_cycles(plan.most_steps) * bool(len(devices)),
         )
 
     def work(self, observation: Observation, exchange: Exchange) -> Work:

@@ -1,16 +1,54 @@
-"""What a device does between receiving the model and replying: a few steps of SGD."""
+"""What a device does between receiving the model and replying: one gradient, or a few steps."""
+
+import math
 
 import numpy as np
 
 from joulefl.core.records import Vector
+from joulefl.core.settings.optimizer import Optimizer
 from joulefl.core.settings.task import TaskSettings
+from joulefl.core.shaping import Shaping, dot, rms, trusted_rate
 from joulefl.tasks.base import Session
+
+_LOCAL_MOMENTUM = 0.5
+#: The size of Adam's direction on noisy gradients, which a local step is given too.
+_USUAL_SIZE = 0.5
+
+
+def local_muon(
+    session: Session,
+    first: Vector,
+    batch: int,
+    steps: int,
+    shaping: Shaping,
+    settings: Optimizer,
+    version: int,
+) -> Vector:
+    """Return minus the change that orthogonalised steps make, from the gradient `first` on.
+
+    Steps that share no direction add up as a root, so the learning rate is divided by √steps.
+    """
+    momentum, total, rate = np.zeros_like(first), np.zeros_like(first), 0.0
+    for step in range(steps):
+        momentum *= _LOCAL_MOMENTUM
+        momentum += shaping.precondition(session.gradient(batch) if step else first.copy())
+        direction = shaping.orthogonalise(momentum.copy())
+        for tensor in shaping.tensors:
+            if size := rms(direction[tensor.place]):
+                direction[tensor.place] /= np.float64(size / _USUAL_SIZE / tensor.scale)
+        if not step:
+            rate = trusted_rate(settings.rate / math.sqrt(steps), dot(first, direction), session.loss)
+        direction *= rate * settings.schedule(version, version * steps + step)
+        total += direction
+        if step < steps - 1:
+            session.move(-direction)
+    return total
 
 
 def local_sgd(
-    session: Session, settings: TaskSettings, batch: int, steps: int, correction: Vector | None
+    session: Session, first: Vector, batch: int, steps: int, settings: TaskSettings, correction: Vector | None
 ) -> Vector:
-    """Return the mean of the steps' directions d, which after one step is the gradient g.
+    """Return the mean of the steps' directions d, which after one step is the gradient `first`.
 
         d ← momentum·d + g + μ·(w − w₀) + correction        w ← w − learning rate · d
 
@@ -18,7 +56,7 @@ def local_sgd(
     """
     rate, total, direction = np.float32(settings.local_learning_rate), None, None
     for step in range(steps):
-        gradient = session.gradient(batch)
+        gradient = session.gradient(batch) if step else first
         if correction is not None:
             gradient += correction
         if total is not None and settings.proximal_mu:

@@ -3,14 +3,17 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors.numpy import save as model_bytes
 
+from joulefl.client import survey
 from joulefl.client.hardware.instruments import Instruments
-from joulefl.client.local_steps import local_sgd
+from joulefl.client.local_steps import local_muon, local_sgd
 from joulefl.client.replica import Lookup, Replica
 from joulefl.core import rng
 from joulefl.core.codecs import make_codec
@@ -23,13 +26,15 @@ from joulefl.core.messages import (
     TestRequest,
     TrainReply,
     TrainRequest,
+    to_bytes,
     to_vector,
 )
 from joulefl.core.probes import ProbeReply, ProbeRequest
 from joulefl.core.records import Vector
 from joulefl.core.scenario import Scenario
+from joulefl.core.shaping import Shaping
 from joulefl.tasks import make_trainer
-from joulefl.tasks.base import Trainer
+from joulefl.tasks.base import Session, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -104,32 +109,64 @@ class Worker:
 
     def _train(self, values: Vector, device: int, request: TrainRequest) -> Fields:
         trainer, scenario, weights = self.trainer, self.scenario, self.trainer.layout.weights
-        correction = to_vector(request.correction, weights) if request.correction else None
-        batch = max(request.batch, trainer.min_batch)
+        batch, fields = max(request.batch, trainer.min_batch), Fields()
         with trainer.training(
             values, device, request.round, request.version, request.sample_losses
         ) as session:
-            gradient = local_sgd(session, scenario.task, batch, request.steps, correction)
+            if self._freezes_norms(request.version):
+                session.freeze_norms()
+            first = session.gradient(batch)
+            if request.survey:
+                second, draws = (
+                    session.gradient(batch),
+                    rng.generator(scenario.run.seed, "sketch", request.round),
+                )
+                fields["sketches"] = to_bytes(survey.sketches([first, second], self._shaping, draws))
+                first = (first + second) / 2
+            gradient = self._steps(session, first, batch, request)
             buffers = session.buffers()
         if not np.isfinite(gradient).all():
             return {"status": "non-finite"}
-        fields: Fields = {
-            "gradient": self._encode(gradient, device, request),
-            "buffers": pack_buffers(buffers, values[weights:]),
-            "loss_rms": float(session.loss_rms),
-        }
+        fields |= self._encode(gradient, device, request)
+        fields |= {"buffers": pack_buffers(buffers, values[weights:]), "loss_rms": float(session.loss_rms)}
         if scenario.evaluation.source == "training":
             fields |= {"tally": session.tally.state, "tally_samples": session.tally.samples}
         return fields if trainer.server_has_data else fields | {"samples": trainer.samples(device)}
 
-    def _encode(self, gradient: Vector, device: int, request: TrainRequest) -> bytes:
-        seed = rng.key(self.scenario.run.seed, "dither", device, request.round)
-        if not self._codec.error_feedback:
-            return self._codec.encode(gradient, request.bits, seed)
-        gradient = gradient + self._residuals.get(device, np.float32(0))
-        payload, estimate = self._codec.encode_with_estimate(gradient, request.bits, seed)
-        self._residuals[device] = gradient - estimate
-        return payload
+    def _steps(self, session: Session, first: Vector, batch: int, request: TrainRequest) -> Vector:
+        optimizer, steps = self.scenario.optimizer, request.steps
+        with np.errstate(all="ignore"):  # A result that is not finite is reported as that.
+            if optimizer.name == "muon" and steps > 1:
+                return local_muon(session, first, batch, steps, self._shaping, optimizer, request.version)
+            correction = to_vector(request.correction, len(first)) if request.correction else None
+            return local_sgd(session, first, batch, steps, self.scenario.task, correction)
+
+    @cached_property
+    def _shaping(self) -> Shaping:
+        trainer = self.trainer
+        return Shaping(replace(trainer.layout, maps=dict(trainer.maps)), trainer.initial_values())
+
+    def _freezes_norms(self, version: int) -> bool:
+        """A batch's statistics are one device's, so training with them minimises another loss than is scored.
+
+        They speed up the first steps all the same. A model that takes batches of one blends them already.
+        """
+        optimizer, trainer = self.scenario.optimizer, self.trainer
+        unlike = self.scenario.task.partition != "iid" or not trainer.server_has_data
+        is_time = 0 < optimizer.freeze_norms_after <= version
+        return optimizer.name == "muon" and unlike and is_time and trainer.min_batch > 1
+
+    def _encode(self, gradient: Vector, device: int, request: TrainRequest) -> Fields:
+        codec, seed = self._codec, rng.key(self.scenario.run.seed, "dither", device, request.round)
+        if not (codec.error_feedback or request.survey):
+            return {"gradient": codec.encode(gradient, request.bits, seed)}
+        if codec.error_feedback:
+            gradient = gradient + self._residuals.get(device, np.float32(0))
+        payload, estimate = codec.encode_with_estimate(gradient, request.bits, seed)
+        if codec.error_feedback:
+            self._residuals[device] = gradient - estimate
+        error = survey.coding_error(gradient, estimate, self._shaping) if request.survey else 0.0
+        return {"gradient": payload, "coding_error": error}
 
     def _test(self, values: Vector, device: int, request: TestRequest) -> Fields:
         if request.save and self._save_model:
@@ -155,9 +192,8 @@ class Worker:
     def _trial_s(self, device: int, batch: int) -> float:
         began_s = time.perf_counter()
         with self.trainer.training(self.trainer.initial_values(), device, 1, 0) as session:
-            gradient = local_sgd(
-                session, self.scenario.task, batch, self.scenario.task.local_steps or 1, None
-            )
+            task = self.scenario.task
+            gradient = local_sgd(session, session.gradient(batch), batch, task.local_steps or 1, task, None)
         if np.isfinite(gradient).all():
             self._codec.encode(gradient, self._codec.nearest_width(1.0), 0)
         return time.perf_counter() - began_s

@@ -9,9 +9,9 @@ from joulefl.allocator.base import Problem
 from joulefl.core import rng
 from joulefl.core.deltas import unpack_buffers
 from joulefl.core.errors import PayloadError
-from joulefl.core.messages import TrainReply
-from joulefl.core.records import Decision, Floats, Vector
-from joulefl.server.guard import BUFFERS, GRADIENT, LOSS, Guard
+from joulefl.core.messages import TrainReply, to_vector
+from joulefl.core.records import SKETCH_NUMBERS, Decision, Floats, Survey, Vector
+from joulefl.server.guard import BUFFERS, CHANGE, GRADIENT, LOSS, Guard
 from joulefl.server.optimizer import Update, norm
 from joulefl.server.replies import Replies
 from joulefl.server.round import Uploads
@@ -42,7 +42,8 @@ def aggregate(
     combine, gradient = problem.scenario.optimizer.combine, np.zeros(problem.codec.weights, np.float32)
     weights = plan.weight if combine == "mean" else np.ones(len(chosen))
     shares = weights / weights.sum() if chosen and combine != "sum" else weights
-    moved, buffer_share = np.zeros(len(buffers)), 0.0
+    moved, buffer_share, loss = np.zeros(len(buffers)), 0.0, 0.0
+    sent = CHANGE if problem.scenario.optimizer.name == "muon" and plan.most_steps > 1 else GRADIENT
     for device, bits, share in zip(chosen, plan.bits.tolist(), shares.tolist(), strict=True):
         if device in failures:
             continue
@@ -55,12 +56,13 @@ def aggregate(
         if not math.isfinite(size := norm(own)):
             failures[device] = "non-finite"
             continue
-        sizes = {LOSS: abs(reply.loss_rms), GRADIENT: size, BUFFERS: norm(changes[device])}
+        sizes = {LOSS: abs(reply.loss_rms), sent: size, BUFFERS: norm(changes[device])}
         faulty = any([guard.is_fault(device, kind, size) for kind, size in sizes.items()])  # noqa: C419
         (guard.unlike if faulty else guard.good)(device)
-        if (scale := guard.scale(device, GRADIENT, sizes[GRADIENT], faulty)) < 1 or faulty:
+        if (scale := guard.scale(device, sent, size, faulty)) < 1 or faulty:
             scales[device], own = scale, own * np.float32(scale)
         gradient += float(share * loss_weights[device]) * own
+        loss += share * scale * sizes[LOSS] * (not faulty)
         if not faulty:
             moved += share * guard.scale(device, BUFFERS, sizes[BUFFERS], faulty) * changes[device]
             buffer_share += share
@@ -72,14 +74,31 @@ def aggregate(
             guard.failed(device, _FAILED.get(failure) or f"failed: {replies.reasons.get(device, '')!r:.300}")
     delivered = np.array([device not in failures for device in chosen], dtype=bool)
     losses = np.array([np.nan if device in failures else replies.good[device].loss_rms for device in chosen])
-    uploads = Uploads(delivered, losses, replies.good, failures, scales)
+    trusted = {
+        slot: replies.good[d] for slot, d in enumerate(chosen) if d not in failures and d not in scales
+    }
+    uploads = Uploads(delivered, losses, replies.good, failures, scales, _surveys(trusted))
     if not (total := float(shares[delivered].sum())):
         return uploads, None
     if combine != "sum":
         gradient /= total
     buffers = np.where(moved, buffers + moved / (buffer_share or 1), buffers).astype(np.float32)
     steps = float(np.average(problem.completed(plan).steps, weights=shares * delivered))  # type: ignore[arg-type]
-    return uploads, Update(gradient, buffers, int(plan.batch[delivered].sum()), steps)
+    return uploads, Update(gradient, buffers, int(plan.batch[delivered].sum()), steps, loss / total)
+
+
+def _surveys(replies: dict[int, TrainReply]) -> dict[int, Survey]:
+    """A survey that makes no sense is passed over: the gradient beside it may still be good."""
+    sketches = {
+        slot: to_vector(reply.sketches, 2 * SKETCH_NUMBERS)
+        for slot, reply in replies.items()
+        if len(reply.sketches) == 8 * SKETCH_NUMBERS
+    }
+    return {
+        slot: Survey(own.reshape(2, -1), replies[slot].coding_error)
+        for slot, own in sketches.items()
+        if np.isfinite(own).all()
+    }
 
 
 def _buffer_changes(

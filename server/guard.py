@@ -12,8 +12,9 @@ from joulefl.core.records import Bools, State
 
 log = logging.getLogger(__name__)
 
-#: The three sizes of a reply: the root mean square of its losses, and the norms of its two changes.
-LOSS, GRADIENT, BUFFERS = range(3)
+#: The sizes of a reply: the root mean square of its losses; the norm of its gradient, or of what its
+#: orthogonalised local steps changed; and that of the buffers' change.
+LOSS, GRADIENT, CHANGE, BUFFERS = range(4)
 #: A change is cut to this many times the peers' recent ones.
 _MOST = 4.0
 #: A size this many times the peers' largest ever is a fault. Such a reply shrinks to `_LEFT` of theirs: it is
@@ -33,7 +34,7 @@ class Guard:
 
     def __init__(self, names: Sequence[str], enabled: bool) -> None:
         self._names, self._enabled = names, enabled
-        self._recent, self._largest = np.full((2, 3, len(names)), np.nan)
+        self._recent, self._largest = np.full((2, 4, len(names)), np.nan)
         self._strikes, self._good_needed, self._good_in_a_row, self._times_named = np.zeros((4, len(names)))
 
     @property

@@ -18,8 +18,10 @@ class GlobalModel:
     """One flat vector of weights, the buffers beside it, and the optimizer's state."""
 
     def __init__(self, scenario: Scenario, layout: Layout, values: Vector) -> None:
-        self._scenario, self._layout, self._chain = scenario, layout, make_chain(scenario, layout)
-        self._moments = np.zeros((MOMENTS[scenario.optimizer.name], layout.weights), np.float32)
+        self._scenario, self._layout = scenario, layout
+        self._moments = np.zeros((MOMENTS.get(scenario.optimizer.name, 0), layout.weights), np.float32)
+        self._first_weights = values[: layout.weights]
+        self._chain, self._memory = make_chain(scenario, layout, self._first_weights), State()
         self.steps, self.step_norm = 0, 0.0
         """The steps taken, and the length of the last few."""
         self.start_from(values)
@@ -32,11 +34,11 @@ class GlobalModel:
         """Take in what a device has seen of the model at work. See `Layout.maps`."""
         if maps and not self._layout.maps:
             self._layout = replace(self._layout, maps=maps)
-            self._chain = make_chain(self._scenario, self._layout)
+            self._chain = make_chain(self._scenario, self._layout, self._first_weights)
 
     def step(self, update: Update) -> None:
         """Step along an update's gradient. The buffers are simply replaced."""
-        change, context = update.gradient, Context(self.steps, update.samples, update.steps, self._moments)
+        change, context = update.gradient, Context(self.steps, update, self._moments, self._memory)
         for transform in self._chain:
             change = transform(change, context)
         self.weights, self.buffers, self.steps = self.weights + change, update.buffers, self.steps + 1
@@ -56,9 +58,11 @@ class GlobalModel:
 
     def state(self) -> State:
         arrays = {"weights": self.weights, "buffers": self.buffers, "average": self.average}
-        return arrays | {"moments": self._moments, "steps": self.steps, "step_norm": self.step_norm}
+        memory = {f"memory.{name}": value for name, value in self._memory.items()}
+        return arrays | memory | {"moments": self._moments, "steps": self.steps, "step_norm": self.step_norm}
 
     def restore(self, state: State) -> None:
         self.weights, self.buffers, self.average = state["weights"], state["buffers"], state["average"]
         self._moments, self.steps = state["moments"].copy(), state["steps"]
         self.step_norm = state["step_norm"]
+        self._memory = {key.removeprefix("memory."): state[key] for key in state if key.startswith("memory.")}

@@ -1,4 +1,4 @@
-"""The server's optimizer: a chain of small steps that turns a gradient into a change of the weights."""
+"""The server's optimizer: a chain of small steps that turns a round's replies into a change of the weights."""
 
 import math
 from collections.abc import Callable
@@ -9,12 +9,19 @@ from typing import Any
 import numpy as np
 
 from joulefl.core.progress import step_worth
-from joulefl.core.records import Layout, Vector
+from joulefl.core.records import Layout, State, Vector
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.optimizer import Optimizer
+from joulefl.core.shaping import Shaping, dot, shaping_cycles, trusted_rate
 
 #: How many running means of the gradient, or of its square, each optimizer keeps.
-MOMENTS = {"adam": 2, "adagrad": 1, "momentum": 1, "sgd": 0, "fedavg": 0, "fedadam": 2, "scaffold": 0}
+MOMENTS = {"muon": 2, "adam": 2, "fedadam": 2, "adagrad": 1, "momentum": 1}
+#: The momentum of the step along the devices' own changes.
+_OUTER_MOMENTUM = 0.5
+#: What the running slope and loss keep of themselves in each round.
+_SLOPE_MEMORY = 0.7
+#: A tensor whose gradient keeps its direction to this cosine steps so many times further in each round.
+_STEADY, _HASTE, _MOST_HASTE = 0.9, 1.3, 1e6
 
 
 @dataclass(frozen=True)
@@ -22,62 +29,58 @@ class Update:
     """A round's replies, combined."""
 
     gradient: Vector
+    """Under muon with local steps, minus the devices' change of the weights."""
     buffers: Vector
     samples: int
     """In one local step of all devices together."""
     steps: float = 1.0
     """The mean of their local steps."""
+    loss: float = 1.0
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a link of the chain knows besides its vector."""
+    """What a link of the chain knows besides its vector. The one link that owns a value moves it in place."""
 
     steps: int
     """Taken so far."""
-    samples: int
-    """Behind this gradient."""
-    local_steps: float
+    update: Update
     moments: Vector
-    """[moment, weight]. The one link that owns them moves them in place."""
+    """[moment, weight]"""
+    memory: State
+    """Numbers and small arrays, each absent until its link has run."""
 
 
 Transform = Callable[[Vector, Context], Vector]
 
 
-def make_chain(scenario: Scenario, layout: Layout) -> list[Transform]:
+def make_chain(scenario: Scenario, layout: Layout, first_weights: Vector) -> list[Transform]:
     """Return the links that the scenario's optimizer applies, in order."""
     settings, task = scenario.optimizer, scenario.task
 
     def local_change(vector: Vector, context: Context) -> Vector:
         """From the devices' mean direction to how far they moved."""
-        return np.float32(-context.local_steps * task.local_learning_rate) * vector
+        return np.float32(-context.update.steps * task.local_learning_rate) * vector
 
+    if settings.name == "muon":
+        return _muon(settings, Shaping(layout, first_weights))
     if settings.name == "fedavg":
         return [local_change]
     if settings.name == "scaffold":
-        return [local_change, lambda vector, _: np.float32(settings.learning_rate) * vector]
+        return [local_change, lambda vector, _: np.float32(settings.rate) * vector]
     if settings.name == "fedadam":
         return [local_change, partial(_fedadam, settings)]
     if settings.name == "sgd":  # As LMS uses it. It need not wait for torch to load.
-        return [lambda vector, context: np.float32(-_learning_rate(settings, context)) * vector]
-    if settings.name == "momentum":
-        return [partial(_torch_step, settings)]
-    from joulefl.server.shaping import Shaping
-
-    shaping = Shaping(settings, layout)
-    return [
-        lambda vector, context: _size(settings, context) * vector,
-        partial(_in_place, shaping.gradient),
-        partial(_torch_step, settings),
-        partial(_in_place, shaping.step),
-    ]
+        return [
+            lambda vector, context: np.float32(-settings.rate * settings.schedule(context.steps)) * vector
+        ]
+    return [partial(_torch_step, settings)]
 
 
-def step_cycles(scenario: Scenario, layout: Layout) -> float:
-    """Return the server's cycles for one step and the average: a few for each pass over the weights."""
-    shaped = scenario.optimizer.name in ("adam", "adagrad")
-    return layout.weights * (4.0 + 4.0 * MOMENTS[scenario.optimizer.name] + 8.0 * shaped)
+def step_cycles(scenario: Scenario, layout: Layout) -> tuple[float, float]:
+    """Return the server's cycles for its passes over the weights, and those of shaping one step."""
+    name = scenario.optimizer.name
+    return layout.weights * (4.0 + 4.0 * MOMENTS.get(name, 0)), shaping_cycles(layout) * (name == "muon")
 
 
 def norm(vector: Vector) -> float:
@@ -86,36 +89,72 @@ def norm(vector: Vector) -> float:
         return math.sqrt(np.einsum("i,i", vector, vector))
 
 
+def _muon(settings: Optimizer, shaping: Shaping) -> list[Transform]:
+    """A gradient goes through every link. Devices that took local steps have applied such links already."""
+    links: list[Transform] = [
+        lambda gradient, _: shaping.precondition(gradient.copy()),
+        partial(_adam, settings, shaping),
+        lambda step, _: shaping.scale(shaping.orthogonalise(step)),
+        partial(_descend, settings),
+    ]
+
+    def step(vector: Vector, context: Context) -> Vector:
+        is_local, memory = context.update.steps > 1, context.memory
+        if memory.get("is_local") != is_local:  # The first moment holds gradients or changes, never both.
+            context.moments[0], memory["is_local"], memory["first_weight"] = 0, is_local, 0.0
+        for link in [_nesterov] if is_local else links:
+            vector = link(vector, context)
+        return vector
+
+    return [step]
+
+
+def _nesterov(change: Vector, context: Context) -> Vector:
+    """As DiLoCo (Douillard et al., 2023) steps along the devices' mean change."""
+    momentum = context.moments[0]
+    momentum *= _OUTER_MOMENTUM
+    momentum += change
+    return -(change + _OUTER_MOMENTUM * momentum)
+
+
+def _adam(settings: Optimizer, shaping: Shaping, gradient: Vector, context: Context) -> Vector:
+    """Return Adam's direction, with one second moment for all of a matrix, which keeps its singular vectors.
+
+    Such steps have a fixed size, so a tensor far from its optimum would take too many. It speeds up for as
+    long as its gradient points the same way.
+    """
+    (first, second), memory = context.moments, context.memory
+    haste = memory["haste"] = np.array(memory.get("haste", np.ones(len(shaping.tensors))))
+    for name, decay in (("first_weight", settings.momentum), ("second_weight", settings.second_moment)):
+        memory[name] = decay * memory.get(name, 0.0) + 1 - decay
+    correction, step = math.sqrt(memory["second_weight"]) / memory["first_weight"], np.empty_like(gradient)
+    for index, tensor in enumerate(shaping.tensors):
+        own, mean, square = gradient[tensor.place], first[tensor.place], second[tensor.place]
+        steady = dot(own, mean) > _STEADY * math.sqrt(dot(own, own) * dot(mean, mean))
+        haste[index] = min(haste[index] * _HASTE, _MOST_HASTE) if steady else max(haste[index] / _HASTE**3, 1)
+        mean += (1 - settings.momentum) * (own - mean)
+        square += (1 - settings.second_moment) * (own * own - square)
+        size = np.sqrt(square.mean() if tensor.is_matrix else square) + np.float32(1e-20)
+        step[tensor.place] = mean / size * float(correction * haste[index])
+    return step
+
+
+def _descend(settings: Optimizer, step: Vector, context: Context) -> Vector:
+    update, memory = context.update, context.memory
+    for name, value in (("slope", max(dot(update.gradient, step), 0.0)), ("loss", abs(update.loss))):
+        memory[name] = _SLOPE_MEMORY * memory.get(name, 0.0) + value
+    rate = trusted_rate(settings.rate, memory["slope"], memory["loss"])
+    return np.float32(-rate * settings.schedule(context.steps)) * step
+
+
 def _fedadam(settings: Optimizer, change: Vector, context: Context) -> Vector:
     """As Flower's `FedAdam`, whose correction of the moments' bias counts one round ahead."""
     (first, second), decays = context.moments, np.array([settings.momentum, settings.second_moment])
     first += (1 - settings.momentum) * (change - first)
     second += (1 - settings.second_moment) * (change * change - second)
     unbiased = 1 - decays ** (context.steps + 2)
-    rate = settings.learning_rate * math.sqrt(unbiased[1]) / unbiased[0]
+    rate = settings.rate * math.sqrt(unbiased[1]) / unbiased[0]
     return np.float32(rate) * first / (np.sqrt(second) + np.float32(settings.tau))
-
-
-def _size(settings: Optimizer, context: Context) -> float:
-    """Scaling both the gradient and the step by the root of the samples keeps the second moment level."""
-    reference = settings.reference_samples if settings.name != "momentum" else 0
-    return math.sqrt(step_worth(context.samples) / step_worth(reference)) if reference else 1.0
-
-
-def _learning_rate(settings: Optimizer, context: Context) -> float:
-    warmup = min(1, (context.steps + 1) / max(settings.warmup_steps, 1))
-    decay = (1 + context.steps / settings.decay_steps) ** -0.5 if settings.decay_steps else 1
-    return settings.learning_rate * warmup * decay
-
-
-def _in_place(change: Callable[[Any], None], vector: Vector, context: Context) -> Vector:
-    import torch
-
-    from joulefl.tasks.threads import one_thread
-
-    with one_thread():  # Any other thread would then spin, on a core that a simulated device wants.
-        change(torch.from_numpy(vector))
-    return vector
 
 
 def _torch_step(settings: Optimizer, gradient: Vector, context: Context) -> Vector:
@@ -125,20 +164,24 @@ def _torch_step(settings: Optimizer, gradient: Vector, context: Context) -> Vect
     from torch.optim.adam import adam
     from torch.optim.sgd import sgd
 
-    size, count = _size(settings, context), [torch.tensor(float(context.steps))]
-    options: dict[str, Any] = {"lr": size * _learning_rate(settings, context), "weight_decay": 0.0}
-    options |= {"maximize": False} | ({"fused": True} if settings.name == "adam" else {"foreach": False})
+    from joulefl.tasks.threads import one_thread
 
-    def move(weights: Any) -> None:
-        lists: list[Any] = [[weights], *([torch.from_numpy(each)] for each in (gradient, *context.moments))]
+    # Scaling both the gradient and the step by the root of the samples keeps the second moment level.
+    reference = settings.reference_samples if settings.name != "momentum" else 0
+    size = math.sqrt(step_worth(context.update.samples) / step_worth(reference)) if reference else 1.0
+    change, count = np.zeros_like(gradient), [torch.tensor(float(context.steps))]
+    lists: list[Any] = [[torch.from_numpy(each)] for each in (change, size * gradient, *context.moments)]
+    rate = size * settings.rate * settings.schedule(context.steps)
+    options: dict[str, Any] = {"lr": rate, "weight_decay": 0.0, "maximize": False}
+    with one_thread():  # Any other thread would then spin, on a core that a simulated device wants.
         if settings.name == "adam":
-            lists += [[], count]
             beta1 = settings.momentum ** max(size**2, 1)  # A large round needs less of the last one.
-            adam(*lists, eps=1e-8, beta1=beta1, beta2=settings.second_moment, amsgrad=False, **options)
+            options |= {"beta1": beta1, "beta2": settings.second_moment, "amsgrad": False}
+            lists += [[], count]
+            adam(*lists, eps=1e-8, fused=True, **options)
         elif settings.name == "adagrad":
             lists.append(count)
-            adagrad(*lists, lr_decay=0.0, eps=1e-10, **options)
+            adagrad(*lists, lr_decay=0.0, eps=1e-10, foreach=False, **options)
         else:
-            sgd(*lists, momentum=settings.momentum, dampening=0.0, nesterov=False, **options)
-
-    return _in_place(move, np.zeros_like(gradient), context)
+            sgd(*lists, momentum=settings.momentum, dampening=0.0, nesterov=False, foreach=False, **options)
+    return change

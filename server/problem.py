@@ -25,6 +25,7 @@ _STEPS: TypeAdapter[set[float]] = TypeAdapter(Annotated[set[Frequency], Field(ma
 def make_problem(scenario: Scenario, trainer: Trainer) -> Problem:
     """Return what policies are told of a run."""
     count = scenario.devices.count
+    optimizer_cycles, shaping_cycles = step_cycles(scenario, trainer.layout)
     return Problem(
         scenario=scenario,
         fleet=cost.make_fleet(scenario.devices),
@@ -37,7 +38,8 @@ def make_problem(scenario: Scenario, trainer: Trainer) -> Problem:
         curvature=trainer.curvature,
         metric=trainer.metric,
         min_batch=trainer.min_batch,
-        optimizer_cycles=step_cycles(scenario, trainer.layout),
+        optimizer_cycles=optimizer_cycles,
+        shaping_cycles=shaping_cycles,
     )
 
 

@@ -11,7 +11,7 @@ from joulefl.allocator import policy_maker
 from joulefl.allocator.base import Policy, Problem
 from joulefl.core import billing
 from joulefl.core.messages import TrainReply
-from joulefl.core.records import Bools, Decision, Exchange, Feedback, Floats, Ints, Observation, Score
+from joulefl.core.records import Bools, Decision, Exchange, Feedback, Floats, Ints, Observation, Score, Survey
 from joulefl.core.settings.run import Targets
 from joulefl.server.limits import EnergyLimits
 from joulefl.server.network.base import Charge, Network, Readings
@@ -37,6 +37,8 @@ class Uploads:
     """Why each other device's gradient was dropped."""
     scales: dict[int, float] = field(default_factory=dict)
     """What the replies that were too large were multiplied by."""
+    surveys: dict[int, Survey] = field(default_factory=dict)
+    """By position among the chosen."""
 
 
 @dataclass(frozen=True)
@@ -227,12 +229,21 @@ class Allocation:
         if (more_s := self.network.wait(self._busy_s, self._waited_s) - self._waited_s) > 0:
             self.wait(more_s)
         record, plan = self._record(uploads, scores), self.decision
+        met = None if scores.coverage is None else scores.met_target
         feedback = Feedback(
-            record.latency_s, record.energy_j, uploads.delivered, uploads.loss_rms, scores.estimate
+            record.latency_s,
+            record.energy_j,
+            uploads.delivered,
+            uploads.loss_rms,
+            scores.estimate,
+            uploads.surveys,
+            met,
         )
         self.state = self.policy.update(self._offer, plan, feedback, self.state)
         record.queues = {name: float(self.state[name]) for name in self.policy.queues}
-        self.totals.device_samples[plan.devices] += uploads.delivered * plan.batch * plan.steps
+        self.totals.device_samples[plan.devices] += (
+            uploads.delivered * plan.batch * (plan.steps + plan.survey)
+        )
         clock_share = float(np.sum(plan.freq_hz / self.problem.fleet.freq_max_hz[plan.devices]))
         self.totals.add(record, scores.met_target, clock_share)
         self._charges, self._busy_s, self._waited_s, self._idle_j, self._worked_j = [], 0.0, 0.0, 0.0, 0.0

@@ -57,6 +57,7 @@ class Training:
                 freq_hz=float(plan.freq_hz[slot]),
                 validation_samples=validation_samples,
                 sample_losses=allocation.policy.wants_sample_losses,
+                survey=plan.survey,
                 correction=to_bytes(self.variates.correction(device)),
                 buffers=buffers,
                 **transfer.fields,
@@ -135,12 +136,17 @@ class Training:
                 reply = replies.good[device]
                 tally_bits = 8 * len(reply.tally) * problem.scenario.codec.charge_headers
                 up_bits[slot] = (
-                    8 * (len(reply.gradient) + len(reply.buffers)) + tally_bits + problem.header_bits
+                    8 * (len(reply.gradient) + len(reply.buffers) + len(reply.sketches))
+                    + tally_bits
+                    + problem.header_bits
                 )
             if device in replies.resent and allocation.network.is_real:  # A modelled device never restarts.
                 down_bits[slot] += WHOLE * problem.codec.weights + problem.header_bits
         server_cycles = float(problem.fold_cycles(exchange.plan.bits)[uploads.delivered].sum())
-        server_cycles += self._send_cycles * bool(self._sent) + problem.step_cycles * uploads.delivered.any()
+        server_cycles += (
+            self._send_cycles * bool(self._sent)
+            + problem.step_cycles(exchange.plan.most_steps) * uploads.delivered.any()
+        )
         exchange = replace(
             exchange, uplink_bits=up_bits, downlink_bits=down_bits, server_cycles=server_cycles
         )

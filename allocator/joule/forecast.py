@@ -1,51 +1,65 @@
-"""How many samples the target needs: a first guess, which gives way to the learning curve.
+"""How many effective samples the target needs: a first guess, which gives way to the learning curve.
 
-A noisy forecast makes an uneven pace, which wastes energy. So the guess holds while the curve falls steeply.
-A flat curve needs many samples for each small gain, and then the forecast errs on the high side.
+Beliefs are normal in the logarithm of the samples. The curve is a line through its last few points of log
+error against log samples: a power law.
 """
 
 import math
 from dataclasses import dataclass
 
-from joulefl.allocator.base import Problem
-from joulefl.allocator.joule.learning_curve import Fit
+import numpy as np
+from scipy.special import log_ndtr, ndtri_exp
 
-#: The first guess: these samples for an error of `_USUAL_ERROR` or more, growing with a power of its inverse.
-_USUAL_SAMPLES, _USUAL_ERROR, _SAMPLES_POWER = 270.0, 0.1, 2.33
-#: The whole curve's slope counts as flat below this, give or take the width.
-_FLAT, _FLAT_WIDTH = 0.48, 0.022
-#: A flat curve may have this much further to go than it seems, in log error.
-_FLAT_MARGIN = 0.55
-#: It is taken to fall at this multiple of its slope, and to need at most this multiple of the samples seen.
-_FLAT_FALL, _MOST_GROWTH = 2.2, 15.0
+from joulefl.core.records import Floats
+
+#: What a small model usually needs, and the spread of that, in logs. A stated guess is held more firmly.
+USUAL_SAMPLES, _USUAL_SPREAD, _STATED_SPREAD = 2000.0, 1.0, 0.15
+_LEAST_POINTS = 4
+#: A curve wobbles by this much in log samples, and bends by this share of how far it is followed.
+_WOBBLE, _BEND = 0.3, 0.5
 
 
 @dataclass(frozen=True)
-class _Faith:
-    """How firmly the first guess is held against a steep curve."""
+class Belief:
+    """The logarithm of the samples that the target needs in all."""
 
-    even_at: float
-    """The two count alike once this multiple of the guess has been seen."""
-    early: float
-    """How far above the target, in log error, the curve's trend is when a wobble first meets it."""
+    mean: float
+    spread: float
+
+    def __and__(self, other: "Belief") -> "Belief":
+        """Combine two independent beliefs."""
+        mine, theirs = self.spread**-2, other.spread**-2
+        return Belief((mine * self.mean + theirs * other.mean) / (mine + theirs), (mine + theirs) ** -0.5)
+
+    def enough(self, seen: float, chance: float) -> float:
+        """Return the samples in all that suffice with this chance, given that those `seen` did not.
+
+        >>> round(Belief(math.log(100), 0.5).enough(seen=1, chance=0.5))
+        100
+        """
+        beyond = log_ndtr((self.mean - math.log(max(seen, 1e-9))) / self.spread)
+        return math.exp(min(self.mean - self.spread * ndtri_exp(beyond + math.log(1 - chance)), 100))
 
 
-#: The guess was measured on the built-in CNN and small grey images, and says little of any other task.
-_TRIED, _UNTRIED = _Faith(2.5, 0.17), _Faith(0.2, -0.05)
+def first_guess(stated: float | None) -> Belief:
+    return Belief(math.log(stated or USUAL_SAMPLES), _STATED_SPREAD if stated else _USUAL_SPREAD)
 
 
-def needed_samples(problem: Problem, target_error: float, seen: float, curve: Fit | None) -> float:
-    """Return the samples that the target needs in all. They may be fewer than those `seen`."""
-    strictness = max(_USUAL_ERROR / target_error, 1) if problem.ceiling == 1 else 1
-    guess = _USUAL_SAMPLES * strictness**_SAMPLES_POWER
-    if curve is None or seen < 1:
-        return guess
-    task = problem.scenario.task
-    faith = _UNTRIED if task.factory or task.dataset == "cifar10" else _TRIED
-    gap, trust = curve.log_error - math.log(target_error), 1 / (1 + (faith.even_at * guess / seen) ** 2)
-    # From here on, samples are in logs of their ratio to those seen.
-    guessed = max(math.log(guess / seen), gap - faith.early)  # No curve keeps a slope above 1.
-    steep = guessed + trust * ((gap - faith.early) / curve.slope - guessed)
-    flat = min((max(gap, 0) + _FLAT_MARGIN) / (_FLAT_FALL * curve.slope), math.log(_MOST_GROWTH))
-    flatness = 1 / (1 + math.exp((curve.slope - _FLAT) / _FLAT_WIDTH))
-    return seen * math.exp(steep + flatness * (flat - steep))
+def from_curve(points: Floats, goal: float, geometric: bool = False) -> Belief | None:
+    """Return when a line through `points` ([point, (log samples, log error)]) falls to `goal`.
+
+    A `geometric` curve, as of a strongly convex task, keeps its present fall for each sample.
+    """
+    if len(points) < _LEAST_POINTS:
+        return None
+    (x, y), (mean_x, mean_y) = (points - points.mean(axis=0)).T, points.mean(axis=0).tolist()
+    slope = float(-(x @ y) / (x @ x))
+    noise = math.sqrt(np.square(y + slope * x).sum() / (len(x) - 2))
+    doubt = noise / math.sqrt(x @ x)
+    slope = max(slope, doubt, 1e-9)  # A curve that seems flat may be falling within its noise.
+    ahead = (mean_y - goal) / slope
+    if geometric and ahead > 0:
+        ahead = math.log1p(ahead)
+    bend = _BEND * (ahead - x[-1])
+    spread = math.hypot(_WOBBLE, bend, ahead * doubt / slope, noise / slope / math.sqrt(len(x)))
+    return Belief(mean_x + ahead, spread)

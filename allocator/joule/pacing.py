@@ -1,115 +1,132 @@
-"""The pace: the effective samples a second that reach the target in time.
+"""The pace: the effective samples a second that reach the target in time, and the power that budgets allow.
 
-Energy goes with the cube of the pace, so even effort is cheapest: the samples that `forecast` still expects
-are spread over the time left.
+Under κf³ energy goes with the cube of the pace, so even effort is cheapest: what the target may still need
+is spread over the time left.
 """
 
 import math
+from dataclasses import dataclass
+
+import numpy as np
 
 from joulefl.allocator.base import Problem
-from joulefl.allocator.joule import forecast, learning_curve
-from joulefl.allocator.joule.learning_curve import Fit
+from joulefl.allocator.joule import forecast
 from joulefl.core.records import Feedback, Observation, Score, State
-from joulefl.core.settings.run import Targets
+from joulefl.core.settings.run import NO_DEADLINE_S
 
-#: The reserve: a share of the time allowed, and a number of the intervals between evaluations.
-_RESERVE, _RESERVE_INTERVALS = 0.015, 1.15
-#: The samples to come are spread over at least this share of the time allowed.
-_LEAST_HORIZON = 0.27
-#: The forecast may be too hopeful, so at least this share of the samples seen is always still to come.
-_UNFORESEEN = 0.39
-#: Past this multiple of the time allowed, haste no longer buys anything.
-_FAR_LATE = 1.3
-#: How far, in logs, the test error may lie from the validation error.
-_TEST_SPREAD = 0.06
-#: Estimates are pooled until they hold this many samples. Beyond sampling noise, a curve wobbles this much.
-_POINT_SAMPLES, _WOBBLE = 64, 0.06
-#: The policy rests once it is this many spreads past the target, and until it is under this many.
-_REST_SPREADS, _WAKE_SPREADS = 1.3, 0.3
-#: A point this many standard errors above the curve means that the data has changed.
-_DRIFT_SIGMAS = 3.5
+#: The pace suffices with this chance. It rises as the target stays unmet, so more runs than that are in time.
+_CHANCE = 0.6
+#: The share of the time allowed that is kept in reserve, and the least that work is spread over.
+_RESERVE, _LEAST_HORIZON = 0.08, 0.1
+#: At least this share of the samples seen is taken to be still to come, and at most this multiple.
+_LEAST_TO_COME, _MOST_TO_COME = 0.15, 3.0
+#: A target is out of reach if the curve puts it beyond this multiple of the samples seen.
+_OUT_OF_REACH = 100.0
+#: The best model is taken to need this many times the samples of a usual target.
+_BEST_MULTIPLE = 20.0
+#: A point of the curve waits for this many scored samples, and for the work to grow by this factor.
+_POINT_SAMPLES, _POINT_GROWTH, _POINTS = 32, 1.18, 10
+#: The present level of the estimates averages about this many samples, or this many rounds if they hold more.
+_LEVEL_SAMPLES, _LEVEL_ROUNDS = 128, 4
+#: The policy rests this far past a held target, in log error, and wakes this far short of it.
+_REST, _WAKE = 0.2, 0.05
+#: An error this much above the least so far, in logs, means that the data has changed.
+_DRIFT = 1.0
 
 
-def start(targets: Targets) -> State:
-    return _new_curve() | {"began_s": 0.0, "target": targets.accuracy, "resting": False}
+@dataclass(frozen=True)
+class Pace:
+    """What the next round should achieve."""
+
+    samples_per_s: float
+    """Infinite for as many as the budgets allow."""
+    horizon_s: float = math.inf
+    """The time that the budgets must last."""
+
+
+def start() -> State:
+    return _new_curve() | {"began_s": 0.0, "goal": 0.0, "resting": False, "level": 0.0, "scored": 0}
 
 
 def _new_curve() -> State:
-    return {"seen": 0.0, "seen_at_start": 0.0, "curve": learning_curve.no_points(), "pool": [0.0, 0]}
+    curve = {"points": np.zeros((0, 2)), "pool": [0.0, 0, 0.0], "lead": 0.0, "least": 1e300}
+    return curve | {"seen": 0.0, "seen_at_start": 0.0}
 
 
-def samples_per_s(problem: Problem, observation: Observation, state: State) -> float:
-    """Return the pace, which is 0 while the target is held."""
-    if state["resting"]:
-        return 0.0
-    # Between the target and the certainty of it, the pace falls with the chance that it is still unmet.
-    doubt = math.erfc(max(_spreads_past_target(problem, observation.targets, state), 0) / math.sqrt(2))
-    return doubt * _full_pace(problem, observation, state)
-
-
-def _full_pace(problem: Problem, observation: Observation, state: State) -> float:
+def pace(problem: Problem, observation: Observation, state: State) -> Pace:
     targets, seen = observation.targets, state["seen"]
-    needed = forecast.needed_samples(problem, _error(problem, targets, targets.accuracy), seen, _curve(state))
-    remaining = max(needed - seen, _UNFORESEEN * seen, 1)
-    within_s, elapsed_s = targets.within_s, observation.time_s - state["began_s"]
-    if elapsed_s > _FAR_LATE * within_s:
-        return max((seen - state["seen_at_start"]) / elapsed_s, 2 * remaining / within_s)
-    interval_s = problem.scenario.evaluation.period_rounds * targets.latency_s
-    reserve_s = _RESERVE * within_s + min(_RESERVE_INTERVALS * interval_s, within_s / 5)
-    return remaining / max(within_s - reserve_s - elapsed_s, _LEAST_HORIZON * within_s)
+    within_s, guess = targets.within_s, forecast.first_guess(problem.scenario.policy.expected_samples)
+    if within_s >= NO_DEADLINE_S:
+        return Pace(0.0)
+    usual = math.exp(guess.mean)
+    if targets.best:
+        left_s = max(within_s - observation.time_s, targets.latency_s)
+        if targets.energy_j or problem.scenario.devices.battery_j:
+            return Pace(math.inf, left_s)
+        return Pace(max(_BEST_MULTIPLE * usual, 2 * seen) / max(left_s, within_s / 2))
+
+    elapsed_s = observation.time_s - state["began_s"]
+    so_far = (seen - state["seen_at_start"]) / max(elapsed_s, targets.latency_s)
+    curve = forecast.from_curve(state["points"], state["goal"] + state["lead"], problem.curvature is not None)
+    if curve and seen > usual and curve.mean > math.log(_OUT_OF_REACH * seen):
+        return Pace(min(so_far, usual / within_s))
+    if elapsed_s > (1 + 2 * _LEAST_HORIZON) * within_s:  # Haste no longer buys anything.
+        return Pace(so_far)
+    to_come = (guess & curve if curve else guess).enough(seen, _CHANCE) - seen
+    to_come = min(max(to_come, _LEAST_TO_COME * seen), _MOST_TO_COME * max(seen, usual))
+    left_s = max((1 - _RESERVE) * within_s - elapsed_s, _LEAST_HORIZON * within_s)
+    return Pace(to_come / left_s, max(left_s, to_come / so_far) if so_far else left_s)
 
 
 def update(
     problem: Problem, observation: Observation, feedback: Feedback, worth: float, state: State
 ) -> State:
     """Return the pace's state after a round that taught `worth` effective samples."""
-    targets, seen = observation.targets, state["seen"] + worth
-    new = {name: state[name] for name in start(targets)}
-    new |= {"seen": seen, "curve": learning_curve.aged(state["curve"], state["seen"], seen)}
-    drifted = False
+    new = {name: state[name] for name in start()} | {"seen": state["seen"] + worth}
+    if (target := problem.metric.target(observation.targets)) is None:
+        return new | {"resting": False}
+    new["goal"] = goal = _log_error(problem, target, target)
     if feedback.estimate:
-        new, drifted = _observe(problem, targets, feedback.estimate, new)
-    if drifted or state["resting"] or targets.accuracy != state["target"]:  # The time allowed starts again.
-        began_s = observation.time_s + feedback.latency_s
-        new |= {"began_s": began_s, "seen_at_start": new["seen"], "target": targets.accuracy}
-    sureness = _spreads_past_target(problem, targets, new)
-    return new | {"resting": sureness > (_WAKE_SPREADS if state["resting"] else _REST_SPREADS)}
+        new |= _with_estimate(problem, target, feedback.estimate, new)
+    error, is_known = _log_error(problem, target, new["level"]), new["scored"] >= _LEVEL_SAMPLES
+    # Training batches may score better or worse than the test. A test on the devices bounds their lead.
+    if feedback.met is not None and is_known:
+        bound = error - goal
+        new["lead"] = max(new["lead"], bound) if feedback.met else min(new["lead"], bound - _WAKE)
+    gap, holds = error - goal - new["lead"], is_known and not problem.scenario.run.stop_at_target
+    new["resting"] = holds and gap < (_WAKE if state["resting"] else -_REST)
+    drifted = holds and gap > 0 and error > new["least"] + _DRIFT
+    if drifted:
+        new |= _new_curve()
+    elif is_known:
+        new["least"] = min(new["least"], error)
+    if drifted or state["resting"] or (goal != state["goal"] and state["seen"]):  # The time starts again.
+        new |= {"began_s": observation.time_s + feedback.latency_s, "seen_at_start": new["seen"]}
+    return new
 
 
-def _observe(problem: Problem, targets: Targets, estimate: Score, state: State) -> tuple[State, bool]:
-    """Add an estimate to the curve. If it is far worse than the curve allows, begin a new one and say so."""
-    total, samples = state["pool"][0] + estimate.value * estimate.samples, state["pool"][1] + estimate.samples
-    if samples < _POINT_SAMPLES:
-        return state | {"pool": [total, samples]}, False
-    error, curve = _error(problem, targets, total / samples), _curve(state)
-    variance = 2 / samples
-    if problem.ceiling == 1:  # A count of mistakes. Half a mistake more makes its logarithm unbiased.
-        error = (error * samples + 0.5) / (samples + 1)
-        variance = 1 / (samples * min(math.exp(curve.log_error), 1) if curve else samples * error)
-    variance += _WOBBLE**2
-    surprise = (math.log(error) - curve.log_error) / math.sqrt(variance + curve.spread**2) if curve else 0
-    if surprise > _DRIFT_SIGMAS and total / samples < targets.accuracy:
-        return state | _new_curve(), True
-    sums = learning_curve.with_point(state["curve"], state["seen"], math.log(error), variance)
-    return state | {"curve": sums, "pool": [0.0, 0]}, False
+def _with_estimate(problem: Problem, target: float, estimate: Score, state: State) -> State:
+    scored = state["scored"] + estimate.samples
+    share = estimate.samples / min(scored, max(_LEVEL_SAMPLES, _LEVEL_ROUNDS * estimate.samples))
+    new = {"scored": scored, "level": state["level"] + share * (estimate.value - state["level"])}
+    total, samples, since = state["pool"]
+    total, samples, seen = (
+        total + estimate.value * estimate.samples,
+        samples + estimate.samples,
+        state["seen"],
+    )
+    if samples < _POINT_SAMPLES or seen <= _POINT_GROWTH * since:
+        return new | {"pool": [total, samples, since]}
+    point = math.log((since + seen) / 2), _log_error(problem, target, total / samples)
+    return new | {"pool": [0.0, 0, seen], "points": np.vstack([state["points"][1 - _POINTS :], point])}
 
 
-def _spreads_past_target(problem: Problem, targets: Targets, state: State) -> float:
-    """Return how surely the target is met. A run that stops at its target never has one to hold."""
-    curve = _curve(state)
-    if curve is None or problem.scenario.run.stop_at_target:
-        return -math.inf
-    room = math.log(_error(problem, targets, targets.accuracy)) - curve.log_error
-    return room / math.hypot(curve.spread, _TEST_SPREAD)
-
-
-def _curve(state: State) -> Fit | None:
-    return learning_curve.fit(state["curve"], state["seen"])
-
-
-def _error(problem: Problem, targets: Targets, metric: float) -> float:
-    """Return a metric's distance from perfect. Where the task does not say what that is, the target hints."""
-    target, ceiling = targets.accuracy, problem.ceiling
+def _log_error(problem: Problem, target: float, score: float) -> float:
+    """Return the logarithm of a score's distance from perfect. Where that is unknown, the target hints."""
+    metric, ceiling = problem.metric, problem.metric.ceiling
+    if metric.key == "msd_db":
+        return score * math.log(10) / 10
     if ceiling is None:
-        ceiling = 0 if target < 0 else 1 if target < 1 else 1.1 * target
-    return max(ceiling - metric, (ceiling - target) / 10, 1e-4 if ceiling else 1e-30)
+        best = metric.sign * target
+        ceiling = metric.sign * (0 if best < 0 else 1 if best < 1 else 1.1 * best)
+    return math.log(max(metric.sign * (ceiling - score), abs(ceiling - target) / 10, 1e-30))

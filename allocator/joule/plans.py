@@ -1,138 +1,181 @@
-"""The cheapest way to buy each amount of learning in a round.
+"""The plans that a round can follow, and the time, energy and worth of each.
 
-Once the deadline and each device's share of the band are fixed, the problem separates by device. Each step up
-in one device's batch then has a price, and the best plan of any size takes the cheapest steps first.
+A plan is a rung on each of five ladders: devices, batch, local steps, bits up and bits down. It takes the
+first devices of a line-up, and is priced at several lengths, since its clocks can stretch it.
 """
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
 from joulefl.allocator.base import Problem
+from joulefl.allocator.joule import shares
+from joulefl.allocator.joule.worth import Traits
 from joulefl.core import cost
-from joulefl.core.progress import CRITICAL_SAMPLES, sample_worth, step_worth
-from joulefl.core.records import Floats, Ints, Observation
+from joulefl.core.billing import access_point_power_w
+from joulefl.core.deltas import WHOLE
+from joulefl.core.records import Bools, Decision, Floats, Ints, Observation
 
-_BATCHES = np.array([1, 2, 3, 4, 5, 6, 8, 11, 16, 24, 32, 48, CRITICAL_SAMPLES], dtype=np.int64)
-#: Energy grows with about this power of the pace: 1% more worth is as good as this many % less energy.
-_ENERGY_POWER = 1.5
-_INFEASIBLE_J = 1e30
-_BANDWIDTH_PASSES = 3
+_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 19, 24, 30, 38, 48, 64)
+_BATCHES = (1, 2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 64, 90, 128, 180, 256, 360, 512, 720, 1024)
+_STEPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_BITS = (0.125, 0.25, 0.35, 0.5, 0.7, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
+#: The first plan that is tried.
+_USUAL = (4, 32.0, 1, 2.0, 2.0)
+#: A plan's neighbours are one rung away on one ladder or two. The plan itself comes first.
+_MOVES = np.array([move for move in product((0, -1, 1), repeat=5) if np.count_nonzero(move) <= 2])
+MOST_DEVICES = _COUNTS[-1]
 
 
 @dataclass(frozen=True)
-class Plans:
-    """Candidate plans. Plan [d, n] takes the n + 1 cheapest steps under deadline d."""
+class LineUp:
+    """The devices that may be chosen, in the order in which they are taken. Arrays run over them."""
 
-    energy_j: Floats
-    """[deadline, plan]: of the devices and the server. Infinite where the deadline cannot be met."""
-    worth: Floats
-    """[deadline, plan]: effective samples."""
-    value: Floats
-    """[deadline, plan]: `worth`, with each device's samples counted by its priority."""
-    _order: Ints
-    _bits: Floats
-
-    def pick(self, deadline: int, plan: int) -> tuple[Ints, Ints, Floats]:
-        """Return the positions among the candidates of a plan's devices, with their batches and bits."""
-        count = self._bits.shape[-1]
-        steps = np.bincount(self._order[deadline, : plan + 1] % count, minlength=count)
-        chosen = np.flatnonzero(steps)
-        return chosen, _BATCHES[steps[chosen] - 1], self._bits[deadline, steps[chosen] - 1, chosen]
+    devices: Ints
+    shares: Floats
+    """Of all the samples."""
+    owed: Floats
+    work: Floats
+    """Each one's batch, in units of the plan's."""
+    link: Floats
+    """The same for its bits up."""
 
 
-def cheapest_plans(
-    problem: Problem,
-    observation: Observation,
-    devices: Ints,
-    priority: Floats,
-    deadlines_s: Floats,
-    server_s: Floats,
-    expected_count: float,
-    idle_power_w: float,
-) -> Plans:
-    """Return the plans over `devices`, if about `expected_count` of them share the band.
+class Ladders:
+    """The rungs that the task, the codec and the user's own settings leave open."""
 
-    Arrays inside are [deadline, batch, bits, device]. The server gets `server_s` of each deadline.
-    """
-    fleet, server, steps = problem.fleet, problem.scenario.server, problem.local_steps
-    widths = np.array(problem.codec.widths, dtype=float)
-    rate_bps = problem.max_rate_bps(
-        observation, devices, problem.scenario.channel.bandwidth_hz / expected_count
-    )
-    upload_s = problem.payload_bits(widths)[:, None] / rate_bps
-    delay_s = observation.delay_s[devices]
-    radio_j = fleet.tx_power_max_w[devices] * upload_s + fleet.rx_power_w[devices] * delay_s
-
-    cycles = problem.cycles(devices, _BATCHES[:, None, None], widths[:, None])
-    possible = (cycles <= fleet.freq_max_hz[devices] * deadlines_s.max()).any(axis=(1, 2))
-    batches = _BATCHES[: max(int(possible.sum()), 1)]
-    cycles = cycles[: len(batches)]
-    compute_s = (deadlines_s - server_s)[:, None, None, None] - (upload_s + delay_s)
-    wanted_hz = cycles / np.maximum(compute_s, 1e-12)
-    energy_j = cost.cpu_energy_j(fleet.kappa[devices], cycles, fleet.clock_hz(devices, wanted_hz)) + radio_j
-    energy_j[wanted_hz > fleet.freq_max_hz[devices]] = _INFEASIBLE_J
-
-    def server_j(server_cycles: Floats) -> Floats:
-        """The first axis is the deadline's."""
-        freq_hz = np.maximum(server_cycles / server_s[:, None], server.freq_min_hz)
-        return cost.cpu_energy_j(server.kappa, server_cycles, freq_hz)
-
-    # Each device's bits: the best worth for the energy, counting its part of what the round costs anyway.
-    by_width = problem.server_cycles(widths)
-    shared_j = (server_j(expected_count * by_width) + idle_power_w * deadlines_s[:, None]) / expected_count
-    badness = (energy_j + shared_j[:, None, :, None]) / sample_worth(widths)[:, None] ** _ENERGY_POWER
-    best = badness.argmin(axis=2)
-    energy_j = np.take_along_axis(energy_j, best[:, :, None], axis=2)[:, :, 0]
-    samples = batches[:, None] * sample_worth(widths)[best]
-
-    more_j, more_samples = np.diff(energy_j, axis=1, prepend=0), np.diff(samples, axis=1, prepend=0)
-    price = more_j.copy()
-    each = by_width[best[:, 0]]
-    price[:, 0] += server_j((expected_count + 0.5) * each) - server_j((expected_count - 0.5) * each)
-    # A device's steps must be taken in order, so none may look cheaper than the one before.
-    price = np.maximum.accumulate(price / (np.maximum(more_samples, 1e-6) * priority), axis=1)
-    order = price.reshape(len(deadlines_s), -1).argsort(axis=1, kind="stable")
-
-    def running_sum(increments: Floats) -> Floats:
-        return np.take_along_axis(increments.reshape(order.shape), order, axis=1).cumsum(axis=1)
-
-    joining = np.zeros_like(more_j)
-    joining[:, 0] = each
-    server_cycles = running_sum(joining)
-    total_j = running_sum(more_j) + server_j(server_cycles)
-    server_too_slow = server_cycles > server.freq_max_hz * server_s[:, None] * 1.001
-    total_j[server_too_slow | (total_j >= _INFEASIBLE_J / 2)] = np.inf
-    total_samples = np.maximum(running_sum(more_samples), 1e-6)
-    worth = steps * step_worth(total_samples)
-    return Plans(
-        total_j, worth, worth * running_sum(more_samples * priority) / total_samples, order, widths[best]
-    )
-
-
-def share_band(
-    problem: Problem, observation: Observation, devices: Ints, batch: Ints, bits: Floats, device_s: float
-) -> Floats:
-    """Return bandwidths at which one more hertz saves each device about the same energy.
-
-    A weak link is short of power, not of bandwidth, so it gets little. Shares stay equal if moving them would
-    make a device miss `device_s`.
-    """
-    total_hz, fleet = problem.scenario.channel.bandwidth_hz, problem.fleet
-    bandwidth_hz = np.full(len(devices), total_hz / len(devices))
-    cycles, payload_bits = problem.cycles(devices, batch, bits), problem.payload_bits(bits)
-    available_s, least_s = device_s - observation.delay_s[devices], cycles / fleet.freq_max_hz[devices]
-    trial_hz = bandwidth_hz
-    for _ in range(_BANDWIDTH_PASSES):
-        upload_s, wider_s = payload_bits / problem.max_rate_bps(
-            observation, devices, trial_hz * [[1], [1.01]]
+    def __init__(self, problem: Problem) -> None:
+        scenario = problem.scenario
+        # Other optimizers would need a local learning rate.
+        steps_are_open = scenario.task.local_steps is None and scenario.optimizer.name == "muon"
+        downlink_is_open = scenario.codec.downlink_bits is None and scenario.codec.charge_downlink
+        downlink = (*_BITS, WHOLE) if downlink_is_open else (problem.downlink_width,)
+        rungs = (
+            np.minimum(_COUNTS, len(problem.fleet)),
+            np.maximum(np.minimum(_BATCHES, problem.samples.max()), problem.min_batch),
+            _STEPS if steps_are_open else (problem.local_steps,),
+            [problem.codec.nearest_width(bits) for bits in _BITS],
+            [WHOLE if problem.deltas.is_whole(bits) else bits for bits in downlink],
         )
-        compute_s = available_s - upload_s
-        if (compute_s < least_s).any():
-            break
-        bandwidth_hz = trial_hz
-        watts = 2 * cost.cpu_power_w(fleet.kappa[devices], cycles / compute_s) + fleet.tx_power_max_w[devices]
-        trial_hz = np.sqrt(np.maximum(watts * (upload_s - wider_s) * trial_hz, 1e-30))
-        trial_hz = np.maximum(trial_hz, 0.02 * trial_hz.max())
-        trial_hz *= total_hz / trial_hz.sum()
-    return bandwidth_hz
+        self.rungs = [np.unique(each) for each in rungs]
+        self._tops = np.array([len(each) - 1 for each in self.rungs])
+
+    def place_of(self, decision: Decision | None) -> Ints:
+        """Return the rungs nearest to a plan, or to a usual one. The next round's search starts there."""
+        values = _USUAL
+        if decision is not None and decision.downlink_bits is not None:
+            batch, bits = decision.batch.mean(), decision.bits.max()
+            values = len(decision.devices), batch, decision.most_steps, bits, decision.downlink_bits[0]
+        return np.array([np.abs(each - own).argmin() for each, own in zip(self.rungs, values, strict=True)])
+
+    def around(self, place: Ints, least_count: int, most_count: int) -> Ints:
+        """Return the places ([plan, ladder]) of a plan and its neighbours."""
+        lowest, highest = np.zeros(5, int), self._tops.copy()
+        lowest[0], highest[0] = np.searchsorted(self.rungs[0], (least_count, most_count)).clip(max=highest[0])
+        return np.minimum(np.maximum(np.minimum(place, highest) + _MOVES, lowest), highest)
+
+
+class Plans:
+    """Some plans on this round's links. Arrays are [plan, device], or [length, plan, device] once stretched."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        observation: Observation,
+        ladders: Ladders,
+        line: LineUp,
+        places: Ints,
+        survey: bool,
+    ) -> None:
+        self._problem, self._observation, self._survey = problem, observation, survey
+        count, batch, self.steps, bits, self.down_bits = (
+            rungs[place][:, None] for rungs, place in zip(ladders.rungs, places.T, strict=True)
+        )
+        count = np.minimum(count, len(line.devices))
+        first = slice(count.max())
+        self.devices = devices = line.devices[first]
+        self.taken: Bools = np.arange(len(devices)) < count
+        self.weights = shares.weights(line.owed[first], line.shares[first], self.taken)
+        batch = np.minimum(np.rint(batch * line.work[first]), problem.samples[devices])
+        self.batch = np.maximum(batch, problem.min_batch)
+        widths = ladders.rungs[3]
+        self.bits = widths[np.searchsorted(widths[1:], bits * line.link[first], side="right")]
+
+        self.bandwidth_hz = problem.scenario.channel.bandwidth_hz / count
+        self.rate_bps = problem.max_rate_bps(observation, devices, self.bandwidth_hz)
+        up_s = self.taken * (observation.message_s + problem.payload_bits(self.bits, survey) / self.rate_bps)
+        down_s = self.taken * problem.download_s(
+            observation, devices, problem.download_bits(self.down_bits), count
+        )
+        round_trip_s = 0.0 if observation.round_trip_s is None else observation.round_trip_s[devices]
+        self.wait_s = self.taken * (round_trip_s + cost.air_wait_s(up_s + down_s, observation.sharing))
+        fleet = problem.fleet
+        self.radio_j = fleet.tx_power_max_w[devices] * up_s + fleet.rx_power_w[devices] * down_s
+        self.access_point_j = access_point_power_w(problem.scenario) * down_s.sum(axis=1) / count[:, 0]
+        self.cycles = self.taken * problem.cycles(
+            devices, self.batch, self.bits, self.steps, self.down_bits, survey
+        )
+        server_cycles = self.taken * problem.server_cycles(self.bits, self.down_bits)
+        self.server_cycles = server_cycles.sum(axis=1) + problem.step_cycles(self.steps[:, 0])
+        self._soonest_s = (self.wait_s + self.cycles / fleet.freq_max_hz[devices]).max(axis=1)
+        self.shortest_s = self._soonest_s + self.server_cycles / problem.scenario.server.freq_max_hz
+
+    def worth(self, traits: Traits) -> Floats:
+        """Return each plan's effective samples. A device's samples count once, however often it draws them."""
+        problem = self._problem
+        samples = np.minimum(self.batch * (self.steps + self._survey), problem.samples[self.devices])
+        down_bits = self.down_bits[:, 0]
+        return traits.worth(self.weights, samples, self.steps[:, 0], self.bits, down_bits, len(problem.fleet))
+
+    def stretched(self, lengths_s: Floats) -> "Stretched":
+        """Return the plans at the slowest clocks that end by each of `lengths_s` ([length, plan])."""
+        problem, devices = self._problem, self.devices
+        fleet, server = problem.fleet, problem.scenario.server
+        # Under κf³ the server and the devices best share their time as the cube roots of κ·cycles³.
+        ours = self.server_cycles * server.kappa ** (1 / 3)
+        theirs = np.cbrt((self.cycles * self.cycles * self.cycles) @ fleet.kappa[devices])
+        server_s = (lengths_s - self.wait_s.max(axis=1)) * (ours / (ours + theirs))
+        server_s = np.minimum(
+            np.minimum(server_s, self.server_cycles / server.freq_min_hz), lengths_s - self._soonest_s
+        )
+        device_s = lengths_s - np.maximum(server_s, self.server_cycles / server.freq_max_hz)
+        freq_hz = fleet.clock_hz(devices, self.cycles / np.maximum(device_s[..., None] - self.wait_s, 1e-12))
+        device_s = (self.wait_s + self.cycles / freq_hz).max(axis=2)
+        server_hz = self.server_cycles / np.maximum(lengths_s - device_s, 1e-12)
+        server_hz = np.minimum(np.maximum(server_hz, server.freq_min_hz), server.freq_max_hz)
+        return Stretched(
+            freq_hz,
+            server_hz,
+            latency_s=device_s + self.server_cycles / server_hz,
+            device_j=fleet.cycle_j(devices, freq_hz) * self.cycles + self.radio_j,
+            shared_j=cost.cpu_energy_j(server.kappa, self.server_cycles, server_hz) + self.access_point_j,
+        )
+
+    def decision(self, stretched: "Stretched", length: int, plan: int) -> Decision:
+        count = np.count_nonzero(self.taken[plan])
+        chosen = np.argsort(self.devices[:count])
+        return Decision(
+            devices=self.devices[chosen],
+            bits=self.bits[plan, chosen].astype(float),
+            batch=self.batch[plan, chosen].astype(np.int64),
+            freq_hz=stretched.freq_hz[length, plan, chosen],
+            bandwidth_hz=self.bandwidth_hz[plan].repeat(count),
+            rate_bps=self.rate_bps[plan, chosen],
+            weight=self.weights[plan, chosen],
+            server_freq_hz=float(stretched.server_hz[length, plan]),
+            steps=self.steps[plan].repeat(count),
+            downlink_bits=self.down_bits[plan].repeat(count).astype(float),
+            survey=self._survey,
+        )
+
+
+@dataclass(frozen=True)
+class Stretched:
+    """Plans with their clocks. Idling is in neither energy."""
+
+    freq_hz: Floats
+    server_hz: Floats
+    latency_s: Floats
+    device_j: Floats
+    shared_j: Floats

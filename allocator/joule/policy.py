@@ -1,135 +1,247 @@
-"""The `joule` policy: drift-plus-penalty on energy and the true latency."""
+"""The `joule` policy: one drift-plus-penalty controller, for a radio, shared Wi-Fi and real links alike."""
+
+import math
+from dataclasses import dataclass
 
 import numpy as np
 
-from joulefl.allocator.base import Policy
-from joulefl.allocator.deadline import one_sample_s, repaid_limit_s, slow_to_deadline
-from joulefl.allocator.joule import pacing
-from joulefl.allocator.joule.plans import Plans, cheapest_plans, share_band
-from joulefl.allocator.joule.real_links import plan_on_links
-from joulefl.core.progress import sample_worth, step_worth
-from joulefl.core.records import Decision, Feedback, Floats, Observation, State
+from joulefl.allocator.base import Policy, Problem
+from joulefl.allocator.deadline import one_sample_s
+from joulefl.allocator.joule import pacing, shares, worth
+from joulefl.allocator.joule.plans import MOST_DEVICES, Ladders, LineUp, Plans, Stretched
+from joulefl.core import rng
+from joulefl.core.records import Decision, Feedback, Floats, Ints, Observation, State
 
-#: Where the candidate deadlines lie between the longest allowed (0) and the shortest possible (1), in logs.
-_DEADLINE_SPACING = np.linspace(0, 1, 11) ** 1.6
-#: Rounds' worth of progress that Y may hold, and of latency limits that Z may have in credit.
-_MOST_BACKLOG, _MOST_CREDIT = 3.0, 4.0
-#: On uneven data each device is owed this part of its proportional share of the samples.
-_FAIR_SHARE = 0.5
-_MOST_PRIORITY = 8.0
-_MOST_CANDIDATES = 256
-_MOST_SERVER_SHARE = 0.8
+#: The weight of the penalty against the drift. Under κf³, Y and Z then settle near 2·V.
+_V = 0.1
+#: Z starts above where it settles, so that the mean latency ends below its limit.
+_FIRST_Z = 0.4
+#: Z holds at most this many latency limits. A debt above half a limit is repaid over about as many rounds.
+_MOST_Z = 20.0
+#: A full Y makes 1% of speed worth 10% of energy. Nothing is gained by paying more.
+_MOST_Y = 1.0
+#: Where the lengths that are tried lie between the shortest round (0) and the longest worth trying (1), in logs.
+_LENGTHS = np.array([0.0, 0.05, 0.2, 0.45, 0.75, 1.0])[:, None]
+_MOST_MOVES = 12
+#: Where no round can meet the latency limit, a round may last this many times the shortest.
+_ROOM = 3.0
+#: The first rounds all survey; later ones do once the rounds have grown by this factor, or by this many.
+_SURVEY_GROWTH, _MOST_SURVEY_GAP = 1.6, 50
+#: A hot board's joules count this many times.
+_HOT_PRICE = 4.0
+#: No device's joules count more than this many times another's usual ones, or less.
+_MOST_PRICE = 100.0
+#: Without a deadline, a device's income is counted over this many rounds.
+_INCOME_ROUNDS = 50
+
+
+@dataclass(frozen=True)
+class _Aims:
+    """What a round's plans are judged by. `prices` run over the line-up."""
+
+    pace: pacing.Pace
+    limit_s: float
+    prices: Floats
+    power_w: float
+    device_power_w: float
+    """What the run's budget allows, and what all batteries together do."""
 
 
 class Joule(Policy):
-    """Buys the learning that the pace asks for, at the least energy for each effective sample.
+    """Buys the most learning for the whole bill, within the limits.
 
-    A plan of length T, energy E and u effective samples moves three virtual queues:
+    A plan of length T, energy E and u effective samples (see `worth`) moves these virtual queues:
 
-        Y ← max(0, Y + pace·T − u)     effective samples owed
-        Z ← Z + T − latency limit      seconds owed; a little credit may be kept
-        F_i ← max(0, F_i + fair share of the round's samples − device i's samples)
+        Y ← max(0, Y + ln(pace·T / u))           the pace that is owed (see `pacing`)
+        Z ← max(0, Z + T / latency limit − 1)    the time that is owed
+        F_i ← F_i + share of the samples − w_i   the weight that device i is owed (see `shares`)
+        B_i = ln(usual budget / its budget)      how far device i's battery lags, for its share of the samples
 
-    Each round takes the plan that minimises (V·E + (Y_next² − Y²)/2) / u. E includes idle power, Z bounds T,
-    and F_i raises the value of device i's samples in u. V is set from this round's own costs, so that Y
-    holds about one round's worth. `pacing` sets the pace. docs/policies.md has the reasons.
+    Each round takes the plan with the least V·ln(E / u) + (Y² + Z²)/2, the queues being those after it.
+    In E, device i's joules count exp(B_i) times. docs/policies.md has the reasons.
     """
 
-    queues = ("Y", "Z", "F")
+    queues = ("Y", "Z", "F", "B")
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self._ladders, self._shares = Ladders(problem), problem.samples / max(problem.samples.sum(), 1)
+        limits_w = problem.scenario.devices.power_limit_w
+        spare_w = (
+            np.resize(limits_w, len(problem.fleet)) - problem.fleet.idle_power_w if limits_w else math.inf
+        )
+        self._spare_w = float(np.sum(spare_w))
 
     def start(self) -> State:
-        own = {"owed": np.zeros(len(self.problem.fleet)), "count": 0, "server_share": 0.2}
-        return dict.fromkeys(self.queues, 0.0) | own | pacing.start(self.problem.scenario.targets)
+        zeros = np.zeros(len(self.problem.fleet))
+        own = {
+            "owed": zeros,
+            "waited": zeros,
+            "place": self._ladders.place_of(None),
+            "rounds": 0,
+            "surveyed": 0,
+        }
+        own |= {"trained_s": 0.0, "latency_s": self.problem.scenario.targets.latency_s}
+        return {"Y": 0.0, "Z": _FIRST_Z, "F": 0.0, "B": 0.0} | own | pacing.start() | worth.start()
 
     def decide(self, observation: Observation, state: State) -> Decision:
-        problem = self.problem
+        problem, limit_s = self.problem, observation.targets.latency_s
         devices = problem.admitted(observation)
-        if not len(devices):
+        if not len(devices) or (state["resting"] and observation.time_s - state["trained_s"] < limit_s / 2):
             return problem.nobody()
-        pace = pacing.samples_per_s(problem, observation, state)
-        if observation.uplink_bps is not None:
-            return plan_on_links(problem, observation, devices, pace, state["Z"], state["owed"])
-        idle_power_w = problem.idle_power_w if pace else 0.0  # At the target, there is no end to race to.
-        longest_s = repaid_limit_s(observation.targets.latency_s, state["Z"])
-        count = min(state["count"] or max(pace * longest_s, 1), len(devices))
-        priority = np.minimum(1 + state["owed"][devices], _MOST_PRIORITY)
-        quickest_s = one_sample_s(problem, observation, devices, count)
-        if len(devices) > _MOST_CANDIDATES:  # Far more than one step of the optimizer can use.
-            cheap = quickest_s * problem.fleet.kappa[devices] / priority
-            kept = np.sort(np.argpartition(cheap, _MOST_CANDIDATES)[:_MOST_CANDIDATES])
-            devices, priority, quickest_s = devices[kept], priority[kept], quickest_s[kept]
+        pace = pacing.pace(problem, observation, state)
+        prices = self._prices(observation, pace, state)
+        line = self._line_up(observation, devices, prices[devices], state)
+        aims = _Aims(
+            pace,
+            self._limit_s(observation, devices),
+            prices[line.devices],
+            *self._powers_w(observation, pace),
+        )
+        rounds, surveyed = state["rounds"] + 1, state["surveyed"]
+        survey = not state["resting"] and rounds >= min(
+            _SURVEY_GROWTH * surveyed, surveyed + _MOST_SURVEY_GAP
+        )
+        traits, place = worth.traits(state), state["place"]
+        for _ in range(_MOST_MOVES):
+            places = self._ladders.around(place, min(1 + survey, len(devices)), len(devices))
+            plans = Plans(problem, observation, self._ladders, line, places, survey)
+            samples = plans.worth(traits)
+            stretched = plans.stretched(self._lengths_s(plans, samples, aims, state))
+            objective = self._objective(observation, plans, stretched, samples, aims, state)
+            plan, length = divmod(int(objective.T.argmin()), len(objective))
+            if not plan:
+                break
+            place = places[plan]
+        return plans.decision(stretched, length, plan)
 
-        gradient_s = problem.server_cycles_per_gradient / problem.scenario.server.freq_max_hz
-        share = min(state["server_share"], _MOST_SERVER_SHARE)
-        first_s = float(quickest_s.min())
-        shortest_s = 1.001 * max(first_s / (1 - share), first_s + gradient_s)
-        deadlines_s = np.unique(
-            max(longest_s, shortest_s) * min(shortest_s / longest_s, 1) ** _DEADLINE_SPACING
-        )
-        # The server keeps room for one more device than last time, or the count could never grow.
-        room_s = np.minimum((count + 1) * gradient_s, _MOST_SERVER_SHARE * deadlines_s)
-        server_s = np.clip(
-            np.maximum(share * deadlines_s, room_s), gradient_s, deadlines_s - 1.0001 * first_s
-        )
-        plans = cheapest_plans(
-            problem, observation, devices, priority, deadlines_s, server_s, count, idle_power_w
-        )
-        deadline, plan = _least_drift_plus_penalty(
-            plans, deadlines_s[:, None], idle_power_w, pace, state["Y"]
-        )
+    def _limit_s(self, observation: Observation, devices: Ints) -> float:
+        """A latency limit that no round can meet would only keep every round from learning."""
+        problem, limit_s = self.problem, observation.targets.latency_s
+        least_s = float(one_sample_s(problem, observation, devices, 1).min())
+        return limit_s if least_s < limit_s else _ROOM * least_s
 
-        positions, batch, bits = plans.pick(deadline, plan)
-        chosen, deadline_s = devices[positions], float(deadlines_s[deadline])
-        bandwidth_hz = share_band(problem, observation, chosen, batch, bits, deadline_s - server_s[deadline])
-        weight = batch * sample_worth(bits)
-        return slow_to_deadline(problem, observation, chosen, batch, bits, bandwidth_hz, weight, deadline_s)
+    def _prices(self, observation: Observation, pace: pacing.Pace, state: State) -> Floats:
+        """Return, over the fleet, how many times each device's joules count."""
+        prices = np.ones(len(self._shares))
+        if observation.available_j is not None and observation.income_w is not None:
+            horizon_s = min(pace.horizon_s, _INCOME_ROUNDS * state["latency_s"])
+            budgets_j = observation.available_j + np.maximum(observation.income_w, 0) * horizon_s
+            needs = self._shares / np.maximum(budgets_j, 1e-30)
+            if (limited := needs[observation.online & (needs > 0)]).size:
+                prices = np.clip(needs / np.median(limited), 1 / _MOST_PRICE, _MOST_PRICE)
+        return prices if observation.hot is None else prices * np.where(observation.hot, _HOT_PRICE, 1)
+
+    def _powers_w(self, observation: Observation, pace: pacing.Pace) -> tuple[float, float]:
+        budget_j, available_j = observation.targets.energy_j, observation.available_j
+        power_w = device_power_w = math.inf
+        if budget_j and pace.horizon_s < math.inf:
+            power_w = max(budget_j - observation.energy_j, 1e-30) / pace.horizon_s
+        if available_j is not None and observation.income_w is not None and pace.horizon_s < math.inf:
+            device_power_w = max(
+                np.maximum(available_j / pace.horizon_s + observation.income_w, 0).sum(), 1e-30
+            )
+        return power_w, device_power_w
+
+    def _line_up(self, observation: Observation, devices: Ints, prices: Floats, state: State) -> LineUp:
+        """Slow or dear devices get fewer turns and smaller batches, and weak links fewer turns and bits."""
+        problem, count = (
+            self.problem,
+            self._ladders.rungs[0][min(state["place"][0], len(self._ladders.rungs[0]) - 1)],
+        )
+        rate_bps = problem.max_rate_bps(observation, devices, problem.scenario.channel.bandwidth_hz / count)
+        speed = problem.fleet.freq_max_hz[devices] / problem.cycles_per_sample[devices]
+        link, speed = rate_bps / _middle(rate_bps), speed / _middle(speed)
+        # Time that a device spends on the air must be made up for by faster clocks.
+        late = (
+            observation.delay_s[devices] + problem.payload_bits(self._ladders.rungs[3][0]) / rate_bps
+        ) / state["latency_s"]
+        costs = prices / np.minimum(speed, 1) / np.minimum(link, 1) * (1 + late) ** 3
+        seed = problem.scenario.run.seed
+        costs = costs * (1 + rng.generator(seed, "turns", observation.round).random(len(devices)))
+        owed, own = state["owed"][devices], self._shares[devices]
+        order = shares.by_claim(owed, state["waited"][devices] + 1, own, costs)[:MOST_DEVICES]
+        work = speed / np.sqrt(np.maximum(prices, 1))
+        return LineUp(devices[order], own[order], owed[order], work[order], np.minimum(1.5 * link[order], 1))
+
+    def _lengths_s(self, plans: Plans, samples: Floats, aims: _Aims, state: State) -> Floats:
+        """The longest is where, under κf³, a longer round would save as much penalty as it adds drift."""
+        pace, longest_s = aims.pace, aims.limit_s * max(1 + 2 * _V - _pressing(state["Z"]), 0.5)
+        if 0 < pace.samples_per_s < math.inf and not state["resting"]:
+            longest_s = np.minimum(longest_s, samples * (math.exp(2 * _V - state["Y"]) / pace.samples_per_s))
+        return plans.shortest_s * np.maximum(longest_s / plans.shortest_s, 1) ** _LENGTHS
+
+    def _objective(
+        self,
+        observation: Observation,
+        plans: Plans,
+        stretched: Stretched,
+        samples: Floats,
+        aims: _Aims,
+        state: State,
+    ) -> Floats:
+        """Return drift plus penalty, as [length, plan]."""
+        device_j, latency_s = stretched.device_j, stretched.latency_s
+        worked_j = device_j.sum(axis=2)
+        lasts_s = np.maximum(latency_s, worked_j / self._spare_w)  # Power limits make the fleet wait.
+        shared_j = stretched.shared_j + self.problem.idle_power_w * lasts_s
+        energy_j = device_j @ aims.prices[: len(plans.devices)] + shared_j
+        objective = np.maximum(_pressing(state["Z"]) + latency_s / aims.limit_s - 1, 0) ** 2 / 2
+        if observation.available_j is not None:  # A device that cannot pay for its work would be dropped.
+            objective += (device_j > observation.available_j[plans.devices]).any(axis=2) * (
+                1 + np.log(worked_j / worked_j.min())
+            )
+        if state["resting"]:
+            return objective + _V * np.log(energy_j)
+        # Work that spends faster than the budgets allow must be made up for by slower work later.
+        lasts_s = np.maximum(
+            lasts_s, np.maximum((worked_j + shared_j) / aims.power_w, worked_j / aims.device_power_w)
+        )
+        if aims.pace.samples_per_s == math.inf:
+            objective += np.log(lasts_s / samples)
+        elif aims.pace.samples_per_s:
+            behind = np.maximum(state["Y"] + np.log(aims.pace.samples_per_s * lasts_s / samples), 0)
+            capped = np.minimum(behind, _MOST_Y)
+            objective += capped * (behind - capped / 2)
+        return objective + _V * np.log(energy_j / samples)
 
     def update(self, observation: Observation, decision: Decision, feedback: Feedback, state: State) -> State:
-        problem, limit_s = self.problem, observation.targets.latency_s
-        samples = decision.weight * feedback.delivered
-        worth = problem.local_steps * step_worth(float(samples.sum()))
-        pace = pacing.samples_per_s(problem, observation, state)
-        backlog = min(
-            max(state["Y"] + pace * feedback.latency_s - worth, 0.0), _MOST_BACKLOG * pace * limit_s
-        )
-        new = state | {"Y": backlog} | pacing.update(problem, observation, feedback, worth, state)
-        if not len(decision.devices):
-            return new
-        server_s = problem.server_cycles(decision.bits).sum() / decision.server_freq_hz
-        owed = self._owed(observation, decision, state["owed"])
-        return new | {
-            "Z": max(state["Z"] + feedback.latency_s - limit_s, -_MOST_CREDIT * limit_s),
-            "F": float(owed.max()),
-            "owed": owed,
-            "count": len(decision.devices),
-            "server_share": float(server_s / max(feedback.latency_s, server_s)),
-        }
+        problem = self.problem
+        pace, samples, new = pacing.pace(problem, observation, state), 0.0, dict(state)
+        if (delivered := feedback.delivered).any():
+            decision = problem.completed(decision)
+            assert decision.steps is not None and decision.downlink_bits is not None
+            devices, weights = decision.devices[delivered], decision.weight[delivered]
+            steps, bits, batch = decision.steps[0], decision.bits[delivered], decision.batch[delivered]
+            drawn = np.minimum(batch * (steps + decision.survey), problem.samples[devices])
+            traits, down_bits = worth.traits(state), decision.downlink_bits[0]
+            samples = float(
+                traits.worth(weights / weights.sum(), drawn, steps, bits, down_bits, len(problem.fleet))
+            )
+            new |= worth.update(decision.batch, decision.bits, bool(steps > 1), feedback, state)
+            owed = shares.after_round(state["owed"], self._shares, devices, weights)
+            new |= {"owed": owed, "F": float(owed.max()), "rounds": state["rounds"] + 1}
+            new["surveyed"] = new["rounds"] if decision.survey else state["surveyed"]
+            if 0 < pace.samples_per_s < math.inf and not state["resting"]:
+                behind = state["Y"] + math.log(pace.samples_per_s * feedback.latency_s / samples)
+                new["Y"] = min(max(behind, 0.0), _MOST_Y)
+        if len(decision.devices):
+            new |= {
+                "trained_s": observation.time_s,
+                "latency_s": feedback.latency_s,
+                "waited": state["waited"] + 1,
+            }
+            new["waited"][decision.devices] = 0
+            new["place"] = self._ladders.place_of(decision)
+            limit_s = self._limit_s(observation, np.flatnonzero(observation.online))
+            new["Z"] = min(max(state["Z"] + feedback.latency_s / limit_s - 1, 0.0), _MOST_Z)
+            new["B"] = math.log(self._prices(observation, pace, state)[observation.online].max())
+        return new | pacing.update(problem, observation, feedback, samples, state)
 
-    def _owed(self, observation: Observation, decision: Decision, owed: Floats) -> Floats:
-        """Move the fairness queues. Data that we split evenly ourselves needs none."""
-        task = self.problem.scenario.task
-        if task.partition == "iid" and task.factory is None:
-            return owed
-        size = self.problem.samples * observation.online
-        owed = owed + _FAIR_SHARE * decision.batch.sum() * size / size.sum()
-        owed[decision.devices] -= decision.batch
-        return np.clip(owed, 0, _MOST_PRIORITY * decision.batch.max())
+
+def _pressing(owed: float) -> float:
+    return min(owed, 0.5 + owed / _MOST_Z)
 
 
-def _least_drift_plus_penalty(
-    plans: Plans, deadlines_s: Floats, idle_power_w: float, pace: float, backlog: float
-) -> tuple[int, int]:
-    energy_j = plans.energy_j + idle_power_w * deadlines_s
-    feasible = np.isfinite(energy_j)
-    shortfall = pace * deadlines_s - plans.worth
-    # 1/V comes from the cheapest plan that keeps the pace, or else from the fastest.
-    keeps_pace = feasible & (shortfall <= 0)
-    rank = np.where(keeps_pace, energy_j / plans.worth, np.inf)
-    if not keeps_pace.any():
-        rank = np.where(feasible, deadlines_s / plans.worth, np.inf)
-    reference = np.unravel_index(rank.argmin(), rank.shape)
-    joules_per_drift = 2 * energy_j[reference] / plans.worth[reference] ** 2
-    drift = (np.maximum(backlog + shortfall, 0) ** 2 - backlog**2) / 2
-    objective = np.where(feasible, (energy_j + joules_per_drift * drift) / plans.value, np.inf)
-    deadline, plan = np.unravel_index(objective.argmin(), objective.shape)
-    return int(deadline), int(plan)
+def _middle(values: Floats) -> float:
+    return float(np.partition(values, len(values) // 2)[len(values) // 2])

@@ -120,7 +120,7 @@ class Algorithm1(Lyapunov):
     def _step(self, count: int, round_number: int) -> float:
         """Return μ of (2), the step along the sum of `count` gradients, once the warm-up is over."""
         optimizer, task = self.problem.scenario.optimizer, self.problem.scenario.task
-        step = optimizer.learning_rate
+        step = optimizer.rate
         if optimizer.name == "fedavg":
             step = self.problem.local_steps * task.local_learning_rate
         elif optimizer.decay_steps:

@@ -51,7 +51,7 @@ class Prices:
 
         server = problem.scenario.server
         cycles = problem.server_cycles_per_gradient * np.arange(len(devices) + 1)
-        cycles[1:] += problem.step_cycles
+        cycles[1:] += problem.step_cycles()
         freq_hz = best_clock_hz(time_price, cycles, server.kappa)
         self._server_hz = freq_hz = np.minimum(np.maximum(freq_hz, server.freq_min_hz), server.freq_max_hz)
         #: [count], from 0.

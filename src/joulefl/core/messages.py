@@ -121,6 +121,7 @@ class TrainRequest(ModelRequest):
     correction: bytes = b""
     """For SCAFFOLD, as float32: what to add to each local gradient."""
     sample_losses: bool = False
+    survey: bool = False
 
 
 class TestRequest(ModelRequest):
@@ -151,6 +152,9 @@ class TrainReply(Reply):
     buffers: bytes = b""
     """Packed against those of the request."""
     loss_rms: float = 0.0
+    sketches: bytes = b""
+    coding_error: Annotated[FiniteFloat, Field(ge=0)] = 0.0
+    """These two are a `Survey`, if one was asked for."""
     samples: _Whole = 0
     """The size of the device's own training data, which may grow."""
 

@@ -26,6 +26,8 @@ Complexes = NDArray[np.complex128]
 Vector = NDArray[np.float32]
 #: All that a policy remembers: numbers and arrays by name, so that a checkpoint can hold it.
 State = dict[str, Any]
+#: The length of a gradient's sketch. Its squared norm is then right to about 12%.
+SKETCH_NUMBERS = 128
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,12 @@ class Decision:
     """Local steps. None leaves them to `task.local_steps`."""
     downlink_bits: Floats | None = None
     """Bits a weight for the model's change on its way down. None leaves them to `codec.downlink_bits`."""
+    survey: bool = False
+    """Whether each device takes its first gradient on two batches, and reports a `Survey` of them."""
+
+    @property
+    def most_steps(self) -> int:
+        return 1 if self.steps is None else int(self.steps.max(initial=1))
 
 
 @dataclass(frozen=True)
@@ -199,6 +207,16 @@ class Tally:
 
 
 @dataclass(frozen=True)
+class Survey:
+    """What a device measured of its own gradients."""
+
+    sketches: Vector
+    """[batch, `SKETCH_NUMBERS`]: random projections of two batches' gradients, the same on every device."""
+    coding_error: float
+    """The codec's squared error, over the squared norm of what was sent."""
+
+
+@dataclass(frozen=True)
 class Feedback:
     """What a policy learns once its round is over. Arrays are over the chosen."""
 
@@ -211,6 +229,10 @@ class Feedback:
     """The root mean square of each device's losses on its samples; NaN if it delivered nothing."""
     estimate: Score | None = None
     """The task's metric on training batches or validation data, in the rounds that have it. Never the test's."""
+    surveys: dict[int, Survey] = field(default_factory=dict)
+    """By position among the chosen, if the plan asked for them."""
+    met: bool | None = None
+    """Whether a test on the devices met the target, in the rounds that paid for one."""
 
 
 @dataclass(frozen=True)

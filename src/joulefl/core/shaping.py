@@ -4,7 +4,7 @@ A tensor is treated by what its module says that it is, never by its shape. docs
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
@@ -29,6 +29,8 @@ _BLUR = 0.075
 _NEWTON_SCHULZ, _PASSES = (3.4445, -4.775, 2.0315), 3
 #: To first order, a step may promise to remove at most this many times the loss.
 _MOST_PROMISE = 3.0
+#: The arithmetic of a cycle in a matrix product, and the cycles of the other passes over each weight.
+_FLOPS_PER_CYCLE, _CYCLES_PER_WEIGHT = 14.0, 8.0
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,17 @@ class Tensor:
     def size(self) -> int:
         return self.place.stop - self.place.start
 
+    @property
+    def is_matrix(self) -> bool:
+        """A single row or column has no singular values to even out."""
+        return 1 < self.rows < self.size
+
 
 class Shaping:
     """The steps that need to know a model's tensors. Each changes its vector in place, and returns it."""
 
-    def __init__(self, layout: Layout, first_weights: Vector, maps: Mapping[str, tuple[int, int]]) -> None:
-        self.tensors = list(_tensors(layout, first_weights, maps))
+    def __init__(self, layout: Layout, first_weights: Vector) -> None:
+        self.tensors = list(_tensors(layout, first_weights))
 
     def precondition(self, gradient: Vector) -> Vector:
         """Damp each row's mean, and blur the rows of a layer that reads feature maps.
@@ -71,10 +78,10 @@ class Shaping:
     def orthogonalise(self, step: Vector) -> Vector:
         """Even out the singular values of each weight matrix, and keep its norm."""
         with one_blas_thread():
-            for _, matrix in self._matrices(step):
+            for tensor, matrix in self._matrices(step):
                 wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-                if len(wide) > 1 and (size := rms(wide)):
-                    even = _newton_schulz(wide / size)
+                if tensor.is_matrix and (size := rms(wide)):
+                    even = _newton_schulz((wide / np.float64(size)).astype(np.float32))
                     wide[:] = even * (size / rms(even))
         return step
 
@@ -101,21 +108,26 @@ def trusted_rate(rate: float, slope: float, loss: float) -> float:
     return rate * room / (room + rate * slope) if slope > 0 else rate
 
 
-def shaping_flops(layout: Layout, maps: Mapping[str, tuple[int, int]]) -> float:
-    """Return the arithmetic of the matrix products in one step."""
+def shaping_cycles(layout: Layout) -> float:
+    """Return the cycles of shaping one step."""
     flops = 0.0
     for (name, shape), size in zip(layout.shapes.items(), layout.sizes, strict=True):
         if size and _is_matrix(layout, name):
             side = min(shape[0], size // shape[0])
             # A product of a matrix with its own transpose takes half the work of any other.
-            flops += (side > 1) * _PASSES * (3 * side * size + side**3) + 2 * size * sum(maps.get(name, ()))
-    return flops
+            flops += (side > 1) * _PASSES * (3 * side * size + side**3)
+            flops += 2 * size * sum(layout.maps.get(name, ()))
+    return flops / _FLOPS_PER_CYCLE + _CYCLES_PER_WEIGHT * layout.weights
+
+
+def dot(first: Vector, second: Vector) -> float:
+    """Return the inner product, in doubles: the squares of tiny or huge floats do not fit in a float."""
+    return float(np.einsum("i,i", first, second, dtype=float))
 
 
 def rms(values: Vector) -> float:
-    """Return the root mean square, in doubles: the squares of tiny or huge floats do not fit in a float."""
     flat = values.ravel("K")
-    return math.sqrt(np.einsum("i,i", flat, flat, dtype=float) / flat.size)
+    return math.sqrt(dot(flat, flat) / flat.size)
 
 
 def one_blas_thread() -> AbstractContextManager[Any]:
@@ -132,7 +144,7 @@ def _is_matrix(layout: Layout, name: str) -> bool:
     return layout.kinds.get(name) in _MATRIX_KINDS
 
 
-def _tensors(layout: Layout, weights: Vector, maps: Mapping[str, tuple[int, int]]) -> Iterator[Tensor]:
+def _tensors(layout: Layout, weights: Vector) -> Iterator[Tensor]:
     start = 0
     for (name, shape), size in zip(layout.shapes.items(), layout.sizes, strict=True):
         place, start = slice(start, start + size), start + size
@@ -141,7 +153,7 @@ def _tensors(layout: Layout, weights: Vector, maps: Mapping[str, tuple[int, int]
         if _is_matrix(layout, name):
             # A matrix that starts at zero, as LoRA's second does, has few inputs and feeds many units.
             inputs = size // shape[0] if weights[place].any() else max(size // shape[0], shape[0])
-            yield Tensor(place, math.sqrt(_REFERENCE_FAN_IN / inputs), shape[0], maps.get(name))
+            yield Tensor(place, math.sqrt(_REFERENCE_FAN_IN / inputs), shape[0], layout.maps.get(name))
         elif layout.kinds.get(name) in ("bias", "norm"):
             yield Tensor(place, _VECTOR_SCALE)
         else:

@@ -51,6 +51,9 @@ class Session(ABC):
     def move(self, change: Vector) -> None:
         """Add to the weights."""
 
+    def freeze_norms(self) -> None:  # noqa: B027 (most tasks have none)
+        """Let BatchNorm use its running statistics, and leave them as they are."""
+
     @abstractmethod
     def buffers(self) -> Vector:
         """Return the buffers as training has left them. Call it before the session ends."""

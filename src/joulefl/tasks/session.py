@@ -77,6 +77,11 @@ class TorchSession(Session):
     def move(self, change: Vector) -> None:
         self._model.move(change)
 
+    def freeze_norms(self) -> None:
+        for layer in self._model.norms.layers:
+            self._stack.callback(layer.train, layer.training)
+            layer.eval()
+
     def buffers(self) -> Vector:
         with self._task.blame("the model"):
             return self._model.buffers()

@@ -1,47 +1,42 @@
 """How the server steps the model. Every policy gets the same."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from joulefl.core.settings.base import Folded, Fraction, NonNegative, Positive, Section
+from joulefl.core.settings.base import Folded, NonNegative, Positive, Section
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
+_MUON_RATE, _OTHER_RATE = 0.0125, 0.0018
 
 
 class Optimizer(Section):
     """The server's optimizer."""
 
     name: Annotated[
-        Literal["adam", "sgd", "momentum", "adagrad", "fedavg", "fedadam", "scaffold"], Folded
-    ] = "adam"
-    """One of torch's optimizers; fedavg, which takes the mean of the devices' local models; Flower's
-    fedadam; or scaffold, which steps learning_rate times as far as fedavg and corrects the local steps."""
-    learning_rate: Positive = 0.0018
-    """The step size."""
-    momentum: Decay = 0.5
-    """Adam's first decay factor, which falls in rounds of over reference_samples; or SGD's momentum."""
+        Literal["muon", "adam", "sgd", "momentum", "adagrad", "fedavg", "fedadam", "scaffold"], Folded
+    ] = "muon"
+    """muon, which orthogonalises each layer's step and sizes it by itself; one of torch's optimizers; fedavg,
+    which takes the mean of the devices' local models; Flower's fedadam; or scaffold, which steps
+    learning_rate times as far as fedavg and corrects the local steps."""
+    learning_rate: Positive | None = None
+    """The step size. Under muon it is the most that a layer of 1,000 inputs takes, in Adam's units. When
+    unset, 0.0125 under muon and 0.0018 otherwise."""
+    momentum: Decay = 0.6
+    """The first decay factor of muon and Adam, or SGD's momentum."""
     second_moment: Decay = 0.99
-    """Adam's second decay factor."""
+    """Their second decay factor."""
     tau: Positive = 1e-3
     """For fedadam: what is added to the root of the second moment."""
-    warmup_steps: Annotated[int, Field(ge=0)] = 2
+    warmup_steps: Annotated[int, Field(ge=0)] = 3
     """The step size grows linearly over this many steps."""
     decay_steps: NonNegative = 60.0
     """The step size is divided by sqrt(1 + step / decay_steps). 0 keeps it constant."""
-    fan_in_power: Fraction = 0.5
-    """Under adam and adagrad, a layer with n inputs to each unit steps (1000 / n) to this power times as
-    far, and at most 5 times. 0 treats all layers alike."""
-    centre_filters: bool = True
-    """Under adam and adagrad, subtract from the gradient of each wide convolution filter its mean, and
-    likewise for each feature map that a dense layer reads."""
-    smoothing: Fraction = 0.075
-    """Under adam and adagrad, blur the gradient of a dense layer that reads square feature maps, over this
-    share of their side. 0 turns it off."""
-    whiten: bool = True
-    """Under adam and adagrad, even out the singular values of the step of each convolution, and of a dense
-    layer that reads feature maps, of up to 128 units."""
-    reference_samples: Annotated[int, Field(ge=0)] = 9
+    freeze_norms_after: Annotated[int, Field(ge=0)] = 60
+    """Under muon, where devices hold unlike data, BatchNorm trains with its running statistics after this
+    many steps, as it is scored. 0 never does."""
+    reference_samples: Annotated[int, Field(ge=0)] = 0
     """Under adam and adagrad, learning_rate is that of a round of this many samples, and grows with their
     square root. 0 gives every round the same."""
     average: Decay = 0.98
@@ -51,3 +46,12 @@ class Optimizer(Section):
     robust: bool = True
     """Scale down a reply that is far larger than the other devices', and name a device that keeps sending
     such. It guards against faults, not against attackers."""
+
+    @property
+    def rate(self) -> float:
+        return self.learning_rate or (_MUON_RATE if self.name == "muon" else _OTHER_RATE)
+
+    def schedule(self, steps: int, local_steps: int | None = None) -> float:
+        """Return the share of the step size that follows so many steps. Local ones count toward the warm-up."""
+        warmup = min(1, ((steps if local_steps is None else local_steps) + 1) / max(self.warmup_steps, 1))
+        return warmup / math.sqrt(1 + steps / self.decay_steps) if self.decay_steps else warmup

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from joulefl.core.settings.base import Batch, Bits, Count, Folded, Section, name_or_import_path
+from joulefl.core.settings.base import Batch, Bits, Count, Folded, Positive, Section, name_or_import_path
 from joulefl.core.settings.paper import Paper
 
 _PAPERS = {"codec": {"name": "uniform"}}
@@ -69,5 +69,8 @@ class PolicySettings(Section):
     your own as file.py:Class."""
     options: dict[str, bool | int | float | str] = Field(default_factory=dict)
     """Settings for a policy of your own."""
+    expected_samples: Positive | None = None
+    """A first guess at the training samples that the target takes, in small rounds. joule and paper pace
+    themselves by it until the learning curve knows better."""
     plan: Plan = Field(default_factory=Plan)
     paper: Paper = Field(default_factory=Paper)
