@@ -20,7 +20,7 @@ _MOST_SHARE_OF_TIME = 0.05
 
 
 class DamagedRunError(InputError):
-    """A run cannot go on, since none of its checkpoints is sound."""
+    """A file that a run needs is damaged, or gone."""
 
 
 def interval_s(age_s: float, size_bytes: int, writing_s: float) -> float:

@@ -156,7 +156,7 @@ def read_scenario(folder: Path, like: Origin | None = None) -> Scenario:
     try:
         stored = flatten(read_toml(path, "scenario file", MAX_FILE_BYTES))
     except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from None
+        raise DamagedRunError(f"{path} is damaged: {error}") from None
     stored.pop("devices.profile", None)
     settings, origin = upgraded(stored, path, like)
     return validated(settings, path).with_origin(origin)
@@ -168,7 +168,7 @@ def read_identity(folder: Path) -> dict[str, str]:
     try:
         return msgspec.json.decode(path.read_bytes(), type=dict[str, str]) if path.exists() else {}
     except ValueError:
-        raise InputError(f"{path} is damaged: delete it, and the task is taken on trust") from None
+        raise DamagedRunError(f"{path} is damaged: delete it, and the task is taken on trust") from None
 
 
 def read_summary(folder: Path) -> Summary | None:
@@ -183,7 +183,7 @@ def read_summary(folder: Path) -> Summary | None:
 
 
 def _damaged(path: Path) -> InputError:
-    return InputError(f"{path} is missing or damaged: --resume writes it again")
+    return DamagedRunError(f"{path} is missing or damaged: --resume writes it again")
 
 
 def _stored_summary(folder: Path) -> Summary | None:
@@ -202,9 +202,10 @@ def _stored_summary(folder: Path) -> Summary | None:
 
 
 def is_finished(folder: Path) -> bool:
-    """Return whether a run has a summary, and has played no round since."""
-    summary = _stored_summary(folder)
+    """Return whether a run has a sound summary, and has played no round since."""
+    summary = None
     with suppress(DamagedRunError):
+        summary = _stored_summary(folder)
         if summary and (states := Checkpoints(folder).read(arrays=False)):
             return bool(states["totals"]["rounds"] <= summary["rounds"])
     return summary is not None

@@ -22,8 +22,10 @@ from joulefl.server.loop import RunLoop
 from joulefl.server.runs import recorder, round_log
 from joulefl.server.runs.checkpoints import CHECKPOINT, PREVIOUS, interval_s
 from joulefl.server.runs.folder import (
+    IDENTITY,
     MODEL,
     ROUNDS,
+    SCENARIO,
     SUMMARY,
     is_finished,
     model_path,
@@ -32,6 +34,7 @@ from joulefl.server.runs.folder import (
     read_scored_values,
     read_summary,
 )
+from joulefl.server.runs.restart import next_run
 
 SETTINGS = LMS | {"run.rounds": 16, "run.checkpoint_every_s": 0}
 
@@ -245,3 +248,12 @@ def test_a_deployed_servers_log_grows_ever_more_slowly_and_still_adds_up(tmp_pat
     assert all(line == every_round[line["round"] - 1] for line in lines)
     for part, energy_j in summary["parts_j"].items():
         assert sum(each["parts_j"][part] for each in lines + left_out) == pytest.approx(energy_j)
+
+
+@pytest.mark.parametrize(("name", "resumes"), [(SUMMARY, True), (SCENARIO, False), (IDENTITY, False)])
+def test_no_damaged_file_keeps_a_service_from_starting(whole, tmp_path, name, resumes):
+    folder = whole.rename(tmp_path / "run-0001")
+    (folder / SUMMARY).unlink()
+    (folder / name).write_bytes(bytes(100))
+    expected = folder if resumes else tmp_path / "run-0002"
+    assert next_run(load_scenario("mnist", SETTINGS), tmp_path) == (expected, resumes)

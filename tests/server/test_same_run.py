@@ -233,3 +233,20 @@ def test_a_resume_with_no_folder_prefers_the_run_with_its_targets(tmp_path):
     for target in (-10, -20):
         asked = load_scenario("mnist", LMS | {"targets.msd_db": target})
         assert latest_folder(tmp_path, asked) == tmp_path / str(target)
+
+
+def test_a_live_edit_to_an_impossible_target_is_reported_and_ignored(project, caplog):
+    class Typo(Callback):
+        def after_round(self, status, record):
+            return status.targets.model_copy(update={"accuracy": 95.0})
+
+    replace("task.py", "cycles_per_sample=", "ceiling=1.0, cycles_per_sample=")
+    assert [line["target"] for line in go(callbacks=[Typo()]).rounds] == [0.99] * 4
+    assert "write 0.95" in caplog.text
+
+
+def test_asking_a_run_for_its_best_lifts_a_deadline_that_was_only_a_default(project):
+    interrupted()
+    go({"targets.accuracy": "best"}, resume=True)
+    meant = load_scenario("s.toml", {"targets.accuracy": "best"}).targets
+    assert read_scenario(Path("runs/run-0001")).targets == meant
