@@ -14,7 +14,7 @@ Lookup = Callable[[int], Vector | None]
 
 
 class Replica:
-    """Holds, bit for bit, the weights that the server takes each device to hold: one for each kind of request."""
+    """Holds, bit for bit, what the server takes each device to hold: weights for each kind of request."""
 
     def __init__(self, trainer: Trainer, seed: int, lookup: Lookup | None = None) -> None:
         layout, self._lookup = trainer.layout, lookup

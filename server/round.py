@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from msgspec import UNSET
@@ -153,7 +154,7 @@ class Allocation:
             self.clocks = [float(shares.mean()), float(plan.server_freq_hz)]
         return plan
 
-    def errand(self, purpose: str, devices: Ints, downlink_bits: Floats, uplink_bits: Floats) -> Exchange:
+    def errand(self, purpose: str, devices: Ints, downlink_bits: Any, uplink_bits: Any) -> Exchange:
         """Return an exchange that is no training, at full power on equal bands, with no work in it yet."""
         problem, ones = self.problem, np.ones(len(devices))
         band_hz = ones * problem.scenario.channel.bandwidth_hz / max(len(devices), 1)
@@ -308,7 +309,7 @@ class Allocation:
 def among(exchange: Exchange, kept: Bools) -> Exchange:
     """Return an exchange with only some of its devices."""
 
-    def arrays(record: Decision | Exchange) -> dict:
+    def arrays(record: Decision | Exchange) -> dict[str, Any]:
         values = {each.name: getattr(record, each.name) for each in fields(record)}
         return {name: value[kept] for name, value in values.items() if isinstance(value, np.ndarray)}
 

@@ -105,9 +105,7 @@ class JouleStrategy(Strategy):
         ):
             return
         devices = np.intersect1d(problem.admitted(allocation.observation), joined)
-        sizes = (
-            np.full(len(devices), 8.0 * size + problem.header_bits) for size in (_SETUP_BYTES, _HELLO_BYTES)
-        )
+        sizes = (8.0 * size + problem.header_bits for size in (_SETUP_BYTES, _HELLO_BYTES))
         exchange = allocation.errand("join", devices, *sizes)
         affordable = allocation.affordable(exchange).all() and not allocation.exceeded(
             allocation.quote(exchange)
@@ -132,7 +130,7 @@ class JouleStrategy(Strategy):
                 time.sleep(pause_s)
 
     def retarget(self, targets: Targets) -> None:
-        """Put other targets in force. A run that had stopped goes on, unless they are met or it is out of rounds."""
+        """Put other targets in force. A stopped run goes on, unless they are met or it is out of rounds."""
         allocation = self.allocation
         if targets == allocation.targets:
             return
@@ -214,7 +212,7 @@ class JouleStrategy(Strategy):
         return own | parts | self.judge.state() | {"round": {"clocks": allocation.clocks}}
 
     def restore(self, state: dict[str, State]) -> None:
-        """Take up a stored run. Apart from the model, the totals and the targets, a missing part starts afresh."""
+        """Take up a stored run. Any part but the model, the totals and the targets may be missing."""
         allocation = self.allocation
         allocation.totals, allocation.targets = Totals.restored(state["totals"]), Targets(**state["targets"])
         allocation.state = state.get("policy", allocation.state)

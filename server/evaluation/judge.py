@@ -279,7 +279,11 @@ class Judge:
 
     def state(self) -> dict[str, State]:
         cost = self._devices.last_cost
-        own = {"stopped": self.stopped, "empty_rounds": self._empty_rounds, "stalled_s": self._stalled_s}
+        own: State = {
+            "stopped": self.stopped,
+            "empty_rounds": self._empty_rounds,
+            "stalled_s": self._stalled_s,
+        }
         own |= {"schedule": asdict(self.schedule), "cost": cost and asdict(cost)}
         candidates = {"kept": self.kept, "pending": self._pending}
         stored = {name: candidate.state() for name, candidate in candidates.items() if candidate}

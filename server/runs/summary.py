@@ -88,7 +88,7 @@ def _binding_limit(totals: Totals, targets: Targets, metric: Metric, verdict: Ve
     if verdict.untested and not totals.reached:
         more = len(verdict.untested) - _MOST_NAMES
         names = ", ".join(verdict.untested[:_MOST_NAMES]) + f" and {more} more" * (more > 0)
-        return f"Coverage binds: the score leaves out {names}. To do without a device, list it in devices.excused."
+        return f"Coverage binds: the score leaves out {names}. A device in devices.excused is not waited for."
     if targets.best:
         return None
     if totals.reached:

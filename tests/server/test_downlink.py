@@ -37,7 +37,7 @@ def test_a_device_gets_one_short_payload_however_many_rounds_it_missed(bits):
         for device, transfer in downlink.for_training(due, weights, version, STEP_NORM).items():
             assert 8 * transfer.size_bytes <= min(32, bits + 0.1 + 2 * (device == 2)) * WEIGHTS
             assert np.array_equal(replica.values(device, request(transfer, version)), transfer.weights)
-            # It lags by what these bits leave of a few steps, while the walk itself has a variance of up to 90.
+            # It lags by what these bits leave of a few steps. The walk itself has a variance of up to 90.
             assert np.mean((transfer.weights - weights) ** 2) < (2 * 4) ** 2 * 1.1 * 4**-bits + 1e-9
             downlink.trained(device, transfer)
 

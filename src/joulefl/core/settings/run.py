@@ -37,7 +37,7 @@ class Run(Section):
     """Wall-clock time that the server waits for all devices at the start, and for any once all are gone.
     When unset, it starts without the missing ones after 300 s, and waits out an outage of any length."""
     checkpoint_every_s: NonNegative | None = None
-    """Wall-clock time between checkpoints. When unset, it grows from 5 s with the run's age and their size."""
+    """Wall-clock time between checkpoints. When unset, it grows with their size and the run's age."""
     slowdown: NonNegative = 0.0
     """Wall-clock seconds for each modelled second: 1 is real time, 0 is as fast as possible."""
     device: TorchDevice = "cpu"

@@ -32,7 +32,8 @@ class TaskSettings(Section):
     size_sigma: Annotated[float, Field(gt=0, le=10)] = 1.0
     """For unequal: the spread of the logarithm of the devices' sizes."""
     local_steps: Annotated[int, Field(ge=1, le=100_000)] | None = None
-    """Steps that a device takes, each on one batch, before it uploads. When unset, the policy chooses, or 1."""
+    """Steps that a device takes, each on one batch, before it uploads. When unset, 1, or
+    joule's choice."""
     local_learning_rate: Positive = 0.01
     """The step size of those local steps."""
     local_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
