@@ -6,11 +6,15 @@ import ssl
 import threading
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from services import Site, free_address, lms_settings, outcomes
+from typer.testing import CliRunner
 
+from joulefl.cli import app
 from joulefl.client import logs, stream
 from joulefl.client.admission import check_server
 from joulefl.core.connection import UnreachableError, WrongServiceError, split_address
@@ -129,7 +133,7 @@ def test_a_client_outlasts_portals_and_strangers_in_the_servers_place(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_client_joins_by_itself_once_its_data_file_is_whole(tmp_path):
+def test_a_client_joins_by_itself_once_its_data_file_is_whole_and_keeps_the_model(tmp_path):
     (tmp_path / "task.py").write_text(TASK)
     (tmp_path / "data").mkdir()
     file = tmp_path / "data/rows.npy"
@@ -138,10 +142,8 @@ def test_a_client_joins_by_itself_once_its_data_file_is_whole(tmp_path):
     settings = {"task": {"factory": "task.py:make_task"}, "devices": {"count": 1}, "run": {"rounds": 3}}
     with Site(tmp_path, settings) as site:
         file.write_bytes(b"")
-        server, client = (
-            site.server(),
-            site.client("device-1", "--task", "task.py:make_task", "--data-dir", "data"),
-        )
+        options = ["--task=task.py:make_task", "--data-dir=data", "--save-model=kept/model.safetensors"]
+        server, client = site.server(), site.client("device-1", *options)
         client.says("cannot load the task")
         file.write_bytes(whole[: len(whole) // 2])
         client.says("cannot load the task", times=2)
@@ -149,3 +151,19 @@ def test_a_client_joins_by_itself_once_its_data_file_is_whole(tmp_path):
         client.ends(0, "The run has ended")
         server.ends(0)
         assert outcomes(site.rounds()[0]) == {"device-1": "ok"}
+        saved, final = (
+            load_file(tmp_path / "kept/model.safetensors"),
+            load_file(site.out / "model.safetensors"),
+        )
+    assert saved.keys() == final.keys()
+    for name, tensor in final.items():
+        np.testing.assert_allclose(saved[name], tensor, atol=0.01)
+
+
+def test_a_model_that_could_not_be_kept_is_refused_at_the_start(tmp_path):
+    (tmp_path / "file").touch()
+    options = ["--credentials", tmp_path, "--save-model", tmp_path / "file/model.safetensors"]
+    with mock.patch("joulefl.commands.devices.stop_on_sigterm"):
+        result = CliRunner().invoke(app, ["client", *map(str, options)])
+    assert "--save-model" in str(result.exception)
+    assert result.exception.exit_status == 2
