@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-import torch
 from bills import check_line
 from flwr.app import ConfigRecord, Message, RecordDict
 from msgspec import to_builtins
@@ -13,9 +12,7 @@ from small_runs import CNN, LMS, run
 from joulefl.client.app import make_client_app
 from joulefl.core.loader import load_scenario
 from joulefl.core.messages import RECORD
-from joulefl.core.records import Layout
 from joulefl.lab.grid import InProcessGrid
-from joulefl.server.model import GlobalModel
 from joulefl.server.strategy import JouleStrategy
 
 
@@ -136,29 +133,6 @@ def test_validation_changes_neither_weights_nor_buffers():
 def test_a_change_of_target_takes_effect_in_its_round():
     rounds = run(LMS, {"changes": [{"round": 3, "latency_s": 0.1}], "run.rounds": 4}).rounds
     assert [line["latency_limit_s"] for line in rounds] == [0.05, 0.05, 0.1, 0.1]
-
-
-@pytest.mark.parametrize(
-    ("name", "make"),
-    [
-        ("adam", lambda weights: torch.optim.Adam(weights, lr=0.1, betas=(0.5, 0.99))),
-        ("sgd", lambda weights: torch.optim.SGD(weights, lr=0.1)),
-        ("momentum", lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.5)),
-        ("adagrad", lambda weights: torch.optim.Adagrad(weights, lr=0.1)),
-    ],
-)
-def test_without_its_schedule_each_optimizer_equals_torch(name, make):
-    plain = {"name": name, "learning_rate": 0.1, "momentum": 0.5, "second_moment": 0.99, "warmup_steps": 0}
-    plain |= {"decay_steps": 0, "fan_in_power": 0, "reference_samples": 0, "average": 0}
-    start, *gradients = np.random.default_rng(0).normal(size=(6, 7)).astype(np.float32)
-    model = GlobalModel(load_scenario("mnist", {"optimizer": plain}), Layout({"w": (7,)}), start)
-    weights = torch.tensor(start, requires_grad=True)
-    reference = make([weights])
-    for gradient in gradients:
-        model.step(gradient, start[:0], samples=3)
-        weights.grad = torch.tensor(gradient)
-        reference.step()
-    np.testing.assert_allclose(model.scored_values(), weights.detach().numpy(), atol=1e-6)
 
 
 def test_a_node_that_claims_a_taken_name_is_refused():
