@@ -136,7 +136,7 @@ class RunLoop:
 
     def _status(self) -> Status:
         strategy, now = self.strategy, self.strategy.allocation
-        return Status(strategy.scenario, now.metric, now.targets, now.totals, strategy.roster.connected())
+        return Status(strategy.scenario, now.metric, now.targets, now.totals, strategy.roster.connected)
 
     def _retarget(self, targets: Targets | None) -> None:
         if targets and targets != (status := self._status()).targets:

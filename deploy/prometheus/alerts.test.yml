@@ -68,3 +68,49 @@ tests:
               summary: The run is unfinished, and no round has ended for two minutes.
           - exp_labels: { instance: dies, severity: critical }
             exp_annotations: *stalled
+
+  - name: a battery alerts before it is flat and then as flat, and one that lasts or recharges does not
+    interval: 1m
+    input_series:
+      - { series: joulefl_run_finished, values: 0x110 1x10 }
+      - { series: 'joulefl_device_charge_ratio{device="drains"}', values: 1-0.01x99 0x20 }
+      - { series: 'joulefl_device_charge_joules{device="drains"}', values: 100-1x99 0x20 }
+      - { series: 'joulefl_device_charge_joules{device="size-unknown"}', values: 200-1x120 }
+      - { series: 'joulefl_device_charge_joules{device="small"}', values: 90-1x59 500x60 }
+      - { series: 'joulefl_device_charge_ratio{device="lasts"}', values: 0.9-0.001x120 }
+      - { series: 'joulefl_device_charge_ratio{device="recharges"}', values: 0.1+0.005x120 }
+    alert_rule_test:
+      - { eval_time: 25m, alertname: BatteryRunningOut, exp_alerts: [] }
+      - eval_time: 50m
+        alertname: BatteryRunningOut
+        exp_alerts:
+          - exp_labels: { device: drains, severity: warning }
+            exp_annotations:
+              summary: At this rate, the battery of drains will be flat within an hour.
+          - exp_labels: { device: small, severity: warning }
+            exp_annotations:
+              summary: At this rate, the battery of small will be flat within an hour.
+      - { eval_time: 50m, alertname: BatteryFlat, exp_alerts: [] }
+      - { eval_time: 100m, alertname: BatteryRunningOut, exp_alerts: [] }
+      - eval_time: 100m
+        alertname: BatteryFlat
+        exp_alerts:
+          - exp_labels: { device: drains, severity: critical }
+            exp_annotations:
+              summary: The battery of drains is at 5% or less.
+      - { eval_time: 115m, alertname: BatteryFlat, exp_alerts: [] }
+
+  - name: a device alerts for as long as it is named as faulty
+    interval: 10s
+    input_series:
+      - { series: joulefl_run_finished, values: 0x30 }
+      - { series: 'joulefl_device_suspect{device="glitches"}', values: _x6 1x6 stale }
+    alert_rule_test:
+      - { eval_time: 30s, alertname: DeviceFaulty, exp_alerts: [] }
+      - eval_time: 90s
+        alertname: DeviceFaulty
+        exp_alerts:
+          - exp_labels: { device: glitches, severity: warning }
+            exp_annotations:
+              summary: The replies of glitches keep being unlike the others'. Check its sensor and its data.
+      - { eval_time: 3m, alertname: DeviceFaulty, exp_alerts: [] }

@@ -37,3 +37,35 @@ groups:
           severity: critical
         annotations:
           summary: The run is unfinished, and no round has ended for two minutes.
+
+      # A battery of unknown size has a ratio only once it is empty.
+      - alert: BatteryFlat
+        expr: joulefl_device_charge_ratio <= 0.05 and on (job, instance) joulefl_run_finished == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The battery of {{ $labels.device }} is at 5% or less."
+
+      # Some gauges give only joules, and some only a ratio.
+      - alert: BatteryRunningOut
+        expr: |
+          (
+            predict_linear(joulefl_device_charge_ratio[30m], 3600) <= 0
+            or
+            predict_linear(joulefl_device_charge_joules[30m], 3600) <= 0
+          )
+          and on (job, instance) joulefl_run_finished == 0
+          unless joulefl_device_charge_ratio <= 0.05
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "At this rate, the battery of {{ $labels.device }} will be flat within an hour."
+
+      - alert: DeviceFaulty
+        expr: joulefl_device_suspect == 1 and on (job, instance) joulefl_run_finished == 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The replies of {{ $labels.device }} keep being unlike the others'. Check its sensor and its data."

@@ -1,5 +1,6 @@
 """How metrics, progress bars and edits of the targets attach to the round loop."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from joulefl.core.metric import Metric
@@ -19,7 +20,8 @@ class Status:
     targets: Targets
     """Those in force."""
     totals: Totals
-    connected: Bools
+    connected: Callable[[], Bools]
+    """Returns, over the fleet, who is connected at that moment. Any thread may call it."""
 
 
 class Callback:

@@ -26,6 +26,9 @@ def run(
     seed: SeedOption = None,
     out: OutOption = None,
     resume: ResumeOption = False,
+    tensorboard: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write TensorBoard's event files here.")
+    ] = None,
 ) -> None:
     """Train in one process, and write a run folder."""
     scenario = scenario_from(source, assignments, seed)
@@ -39,7 +42,9 @@ def run(
 
     try:
         with ProgressBar() as bar:
-            result = simulation.run(scenario, out=out, resume=resume, callbacks=[bar])
+            result = simulation.run(
+                scenario, out=out, resume=resume, callbacks=[bar], tensorboard=tensorboard
+            )
     except KeyboardInterrupt:
         typer.echo(f"Interrupted. To continue, repeat the command with --resume --out {out}", err=True)
         raise typer.Exit(130) from None

@@ -107,6 +107,9 @@ def server(
             metavar="DIR", help="Resume the newest run in DIR if it is unfinished, else start one there."
         ),
     ] = None,
+    tensorboard: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write TensorBoard's event files here.")
+    ] = None,
     linger: Annotated[
         float,
         typer.Option(min=0, max=1e9, metavar="SECONDS", help="Keep the metrics up this long after the run."),
@@ -128,6 +131,7 @@ def server(
     from joulefl.server.callbacks.base import Callback
     from joulefl.server.callbacks.console import ProgressBar, describe
     from joulefl.server.callbacks.reload import TargetReload
+    from joulefl.server.callbacks.tensorboard import TensorBoard
     from joulefl.server.runs.folder import latest_folder, new_folder
     from joulefl.server.runs.restart import next_run
 
@@ -143,6 +147,8 @@ def server(
             from joulefl.server.callbacks.metrics import Metrics
 
             callbacks.append(stack.enter_context(Metrics(metrics)))
+        if tensorboard:
+            callbacks.append(stack.enter_context(TensorBoard(tensorboard)))
         try:
             with ProgressBar() as bar:
                 summary = serve(

@@ -1,6 +1,7 @@
 """One run in one process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from joulefl.core.loader import load_scenario
 from joulefl.core.scenario import Scenario
 from joulefl.lab.grid_threads import simulated_devices
 from joulefl.server.callbacks.base import Callback, Status
+from joulefl.server.callbacks.tensorboard import TensorBoard
 from joulefl.server.loop import RunLoop
 from joulefl.server.runs.folder import read_lines
 from joulefl.server.runs.record import Round, Summary
@@ -33,12 +35,12 @@ class Result:
         return read_lines(self.folder) if self.folder else to_builtins(self._kept)
 
 
-class _Keep(Callback):
-    def __init__(self) -> None:
-        self.lines: list[Round] = []
+class _EachRound(Callback):
+    def __init__(self, take: Callable[[Round], object]) -> None:
+        self._take = take
 
     def after_round(self, status: Status, record: Round) -> None:
-        self.lines.append(record)
+        self._take(record)
 
 
 def run(
@@ -49,6 +51,8 @@ def run(
     out: str | Path | None = None,
     resume: bool = False,
     callbacks: Sequence[Callback] = (),
+    on_round: Callable[[dict[str, Any]], object] | None = None,
+    tensorboard: str | Path | None = None,
     report: bool = True,
 ) -> Result:
     """Run a scenario, given as a TOML file or a preset.
@@ -59,6 +63,8 @@ def run(
         out: The run folder to write. With None, nothing is written.
         resume: Continue from the checkpoint in `out`.
         callbacks: Called before, during and after the run.
+        on_round: Gets each round's line of the log, as for an experiment tracker.
+        tensorboard: A folder for TensorBoard's event files. This needs the extra of that name.
         report: Whether the folder gets its `report.html`.
     """
     if overrides or seed is not None or not isinstance(scenario, Scenario):
@@ -67,14 +73,20 @@ def run(
         raise InputError("resume needs the run folder, as out")
     if scenario.network.real:
         raise InputError("network.real needs real devices: use `joulefl server` and `joulefl client`")
-    folder, keep = None if out is None else Path(out).absolute(), _Keep()
-    with (
-        RunLoop(scenario, folder, resume) as job,
-        simulated_devices(job.strategy.scenario, job.strategy.trainer, job.strategy.downlink.find) as grid,
-    ):
-        summary = job.run(grid, callbacks if folder else [*callbacks, keep])
+    folder, kept, callbacks = None if out is None else Path(out).absolute(), list[Round](), list(callbacks)
+    if not folder:
+        callbacks.append(_EachRound(kept.append))
+    if on_round:
+        callbacks.append(_EachRound(lambda record: on_round(to_builtins(record))))
+    with ExitStack() as stack:
+        if tensorboard:
+            callbacks.append(stack.enter_context(TensorBoard(tensorboard)))
+        job = stack.enter_context(RunLoop(scenario, folder, resume))
+        strategy = job.strategy
+        with simulated_devices(strategy.scenario, strategy.trainer, strategy.downlink.find) as grid:
+            summary = job.run(grid, callbacks)
         if folder and report:
             from joulefl.lab.report import write_report
 
             write_report(folder)
-    return Result(summary, folder, keep.lines)
+    return Result(summary, folder, kept)
