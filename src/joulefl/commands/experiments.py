@@ -15,6 +15,9 @@ Out = Annotated[
 ]
 Seeds = Annotated[int, typer.Option(metavar="N", help="How many seeds to run.")]
 FirstSeed = Annotated[int, typer.Option(metavar="N", help="The first of them.")]
+Labels = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=TEXT", help="What to call a policy. May be repeated.")
+]
 Jobs = Annotated[int | None, typer.Option(metavar="N", help="Runs at a time. Default: one for each core.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster; auto finds it.")]
 
@@ -27,11 +30,12 @@ def compare(
     seeds: Seeds = 10,
     first_seed: FirstSeed = 0,
     assignments: SetOption = None,
+    label: Labels = None,
     jobs: Jobs = None,
     ray: Ray = None,
 ) -> None:
     """Run several policies on the same seeds, and report on them side by side."""
-    sweep(scenario, [], out, policies, seeds, first_seed, assignments, jobs, ray)
+    sweep(scenario, [], out, policies, seeds, first_seed, assignments, label, jobs, ray)
 
 
 @app.command()
@@ -45,29 +49,33 @@ def sweep(
     seeds: Seeds = 10,
     first_seed: FirstSeed = 0,
     assignments: SetOption = None,
+    label: Labels = None,
     jobs: Jobs = None,
     ray: Ray = None,
 ) -> None:
     """Run every combination of some settings' values on the same seeds, and report on them."""
     from joulefl.core.loader import parse_overrides
-    from joulefl.lab.sweep.plan import make_plan, parse_grid
+    from joulefl.lab.sweep.plan import make_plan, parse_grid, parse_labels
 
     grid, overrides = parse_grid(policies or (), vary), parse_overrides(assignments or ())
-    plan = make_plan(scenario, grid, overrides, range(first_seed, first_seed + seeds))
+    plan = make_plan(
+        scenario, grid, overrides, range(first_seed, first_seed + seeds), parse_labels(label or ())
+    )
 
-    from joulefl.lab.sweep import run_plan
+    from joulefl.lab.sweep import run_plan, tables
 
     results = run_plan(plan, out, jobs, ray)
-    table = results.table()
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for first, *others in table:
-        print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")
-    print("", *results.notes(), f"Report: {out / 'report.html'}", sep="\n")
+    for table in (tables.main_table(results), tables.bill_table(results)):
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        for first, *others in table:
+            print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")
+        print()
+    print(*tables.notes(results), *tables.verdicts(results), f"Report: {out / 'report.html'}", sep="\n")
 
 
 @app.command()
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to report on.")]) -> None:
-    """Rewrite report.html for a run, a comparison or a sweep, finished or not."""
+    """Rewrite the report of a run, a comparison or a sweep, finished or not."""
     from joulefl.lab.report import write_report
 
     print(write_report(folder))

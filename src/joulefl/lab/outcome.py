@@ -1,65 +1,114 @@
 """What a group of runs, one for each seed, came to."""
 
+import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from scipy.special import stdtrit
 
+from joulefl.core.metric import MSD, Metric
+from joulefl.server.callbacks.wording import final_score, three_digits
+from joulefl.server.runs.record import PARTS
+
 
 @dataclass(frozen=True)
 class Mean:
-    """A mean of `count` values, and the half-width of its 95% interval by Student's t.
+    """A mean of `count` values, and its 95% interval from `low` to `high`.
 
-    The mean of no values is None, and so is the margin of fewer than two.
+    The mean of no values is None, and so is the interval of fewer than two.
     """
 
     value: float | None
-    margin: float | None
     count: int
+    low: float | None = None
+    high: float | None = None
 
-    def text(self, scale: float = 1) -> str:
-        """Return the mean and its margin, both times `scale`, to the mean's third digit."""
-        if self.value is None:
-            return "–"
-        exponent = int(f"{self.value * scale:.2e}".partition("e")[2])
-        numbers = (self.value,) if self.margin is None else (self.value, self.margin)
-        spelling = f",.{max(0, 2 - exponent)}f" if exponent > -5 else ".2e"
-        return " ± ".join(format(number * scale, spelling) for number in numbers)
+    @property
+    def margin(self) -> float | None:
+        """Half the interval's width."""
+        return None if self.low is None or self.high is None else (self.high - self.low) / 2
 
     def __str__(self) -> str:
-        return self.text()
+        if self.value is None:
+            return "–"
+        if self.low is None or self.high is None:
+            return three_digits(self.value)
+        # An end far below the mean gets the digits that keep it from reading as zero.
+        low, high = (
+            three_digits(end, like=min(abs(self.value), 10 * abs(end))) for end in (self.low, self.high)
+        )
+        return f"{three_digits(self.value)} [{low}, {high}]"
+
+
+def _margin(values: Sequence[float]) -> float:
+    """Return half the width of the mean's 95% interval, by Student's t."""
+    return float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / len(values) ** 0.5
 
 
 def mean_of(values: Iterable[float | None]) -> Mean:
-    """Return the mean of the values that are not None."""
+    """Return the mean m of the values that are not None.
+
+    With d the half-width by Student's t, the interval is m ± d. If no value is negative it is m·exp(±d/m),
+    which is the same interval for log m by the delta method: close to m ± d for small d, and never below 0.
+
+    >>> print(mean_of([2.4, 2.6, 2.8]), "and", mean_of([1.9, 3.4]))
+    2.60 [2.15, 3.15] and 2.65 [0.073, 96.62]
+    """
     known = [float(value) for value in values if value is not None]
-    count = len(known)
-    if count < 2:
-        return Mean(known[0] if known else None, None, count)
-    margin = float(stdtrit(count - 1, 0.975)) * statistics.stdev(known) / count**0.5
-    return Mean(statistics.fmean(known), margin, count)
+    if len(known) < 2:
+        return Mean(known[0] if known else None, len(known))
+    mean, margin = statistics.fmean(known), _margin(known)
+    if min(known) < 0 or not mean:
+        return Mean(mean, len(known), mean - margin, mean + margin)
+    return Mean(mean, len(known), mean * math.exp(-margin / mean), mean * math.exp(margin / mean))
+
+
+def paired_ratio(tops: Mapping[int, float], bottoms: Mapping[int, float]) -> Mean:
+    """Return the geometric mean of the ratios on each seed that both have, with Student's t on their logs.
+
+    What makes a seed dear for both cancels, so this is often far surer than the ratio of two means.
+
+    >>> print(paired_ratio({0: 2.0, 1: 20.0, 2: 7.0}, {0: 1.0, 1: 10.0}))
+    2.00 [2.00, 2.00]
+    """
+    logs = [math.log(top / bottoms[seed]) for seed, top in tops.items() if top and bottoms.get(seed)]
+    if len(logs) < 2:
+        return Mean(math.exp(logs[0]) if logs else None, len(logs))
+    mean, margin = statistics.fmean(logs), _margin(logs)
+    return Mean(math.exp(mean), len(logs), math.exp(mean - margin), math.exp(mean + margin))
+
+
+def differs_from_zero(values: Sequence[float]) -> bool:
+    """Return whether the mean's 95% interval, by Student's t, leaves out 0."""
+    return len(values) > 1 and abs(statistics.fmean(values)) > _margin(values)
 
 
 @dataclass(frozen=True)
 class Outcome:
     """The means over seeds.
 
-    `time_s` and `energy_j` run up to the target. A run that missed it counts with all that it spent, so
-    unless `all_reached` they are lower bounds. Leaving such runs out would reward a policy for failing.
+    `time_s` and `energy_j` are the whole bill up to the target. A run that missed it counts with all that it
+    spent, which makes them lower bounds: leaving such runs out would reward a policy for failing.
+    The other means are of whole runs.
     """
 
     runs: int
     reached: int
     in_time: int
+    missed: int
+    """Runs that had a target and did not reach it. One that asks for the best model has none."""
     time_s: Mean
     energy_j: Mean
+    parts_j: dict[str, Mean]
     validation_energy_j: Mean
+    uplink_bytes: Mean
+    downlink_bytes: Mean
     mean_latency_s: Mean
     p95_latency_s: Mean
     final: Mean
-    """The final model's test metric."""
+    """The test metric of the model that the run kept."""
 
     @property
     def all_reached(self) -> bool:
@@ -67,22 +116,39 @@ class Outcome:
 
 
 def spent(summary: Mapping[str, Any]) -> tuple[float, float]:
-    """Return a run's seconds and joules up to its target, or up to its end if it missed."""
+    """Return a run's seconds and joules up to its target, or else up to its end."""
     if summary["reached"]:
         return summary["time_to_target_s"], summary["energy_to_target_j"]
     return summary["time_s"], summary["energy_j"]
 
 
+def metric_of(summary: Mapping[str, Any]) -> Metric:
+    """Return what a run was scored by."""
+    return MSD if MSD.key in summary else Metric(summary["metric"], summary["higher_is_better"])
+
+
 def summarise(summaries: Sequence[Mapping[str, Any]]) -> Outcome:
     """Return the outcome of runs that differ only in their seeds."""
+
+    def mean(key: str) -> Mean:
+        return mean_of(summary[key] for summary in summaries)
+
+    scores = [score for summary in summaries if (score := final_score(summary)) is not None]
+    final = mean_of(scores)
+    if final.high and max(scores) <= 1 and metric_of(summaries[0]).name.lower().endswith("accuracy"):
+        final = replace(final, high=min(final.high, 1.0))
     return Outcome(
         runs=len(summaries),
         reached=sum(bool(summary["reached"]) for summary in summaries),
         in_time=sum(bool(summary["in_time"]) for summary in summaries),
+        missed=sum(summary["target"] != "best" and not summary["reached"] for summary in summaries),
         time_s=mean_of(spent(summary)[0] for summary in summaries),
         energy_j=mean_of(spent(summary)[1] for summary in summaries),
-        validation_energy_j=mean_of(summary["validation_energy_j"] for summary in summaries),
-        mean_latency_s=mean_of(summary["mean_latency_s"] for summary in summaries),
-        p95_latency_s=mean_of(summary["p95_latency_s"] for summary in summaries),
-        final=mean_of(summary.get("test_accuracy", summary.get("msd_db")) for summary in summaries),
+        parts_j={part: mean_of(each["parts_j"].get(part, 0.0) for each in summaries) for part in PARTS},
+        validation_energy_j=mean("validation_energy_j"),
+        uplink_bytes=mean("uplink_bytes"),
+        downlink_bytes=mean("downlink_bytes"),
+        mean_latency_s=mean("mean_latency_s"),
+        p95_latency_s=mean("p95_latency_s"),
+        final=final,
     )

@@ -1,6 +1,8 @@
 """One look for every plot: reports, reproduced figures and results."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -8,9 +10,37 @@ from matplotlib.axis import Axis
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullFormatter
 
+from joulefl.core.metric import Metric
+
 #: Okabe and Ito's palette, which colour-blind readers can tell apart, then two of Paul Tol's colours.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255")
 INK, GREY = "#30363d", "#9aa3ad"
+_POLICY_COLOURS = {
+    "joule": COLOURS[0],
+    "paper": COLOURS[1],
+    "fedavg": COLOURS[2],
+    "fixed": COLOURS[3],
+    "oort": COLOURS[4],
+    "fedadam": COLOURS[6],
+    "fedprox": "#999933",
+    "scaffold": COLOURS[7],
+    "equal-rate": COLOURS[5],
+    "fixed-sb": "#117733",
+    "random-joint": "#aa4499",
+}
+_OTHER_POLICIES = ("#222222", "#cc3311", "#8c613c", "#44aa99", "#ee3377", "#777777")
+#: For the parts of a bill.
+PART_COLOURS = {
+    "compute": "#4477aa",
+    "codec": "#88ccee",
+    "uplink": "#ee8866",
+    "downlink": "#ddcc77",
+    "server": "#44aa99",
+    "validation": "#aa4499",
+    "test": "#cc6677",
+    "idle": "#c4cad1",
+    "ris": "#999933",
+}
 
 #: How a target or a limit is drawn.
 LIMIT: dict[str, Any] = {"color": INK, "linestyle": "--", "linewidth": 1.0}
@@ -47,6 +77,21 @@ _STYLE: dict[Any, Any] = {
 def styled() -> AbstractContextManager[None]:
     """Return the context in which to make and save a figure."""
     return matplotlib.rc_context(_STYLE)
+
+
+def policy_colours(names: Iterable[str]) -> dict[str, str]:
+    """Return each policy's colour. A built-in one has the same in every plot; users' own take others in turn.
+
+    >>> policy_colours(["mine.py:A", "joule"])["joule"] == policy_colours(["joule"])["joule"]
+    True
+    """
+    others = cycle(_OTHER_POLICIES)
+    return {name: _POLICY_COLOURS.get(name) or next(others) for name in dict.fromkeys(names)}
+
+
+def metric_label(metric: Metric) -> str:
+    """Return a metric's name, with its direction if that is not the usual one."""
+    return metric.name if metric.higher_is_better else f"{metric.name} (lower is better)"
 
 
 def quantity(value: float, unit: str) -> str:

@@ -1,36 +1,44 @@
 """The charts of one run."""
 
+import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike, NDArray
 
-from joulefl.lab.plot_style import COLOURS, GREY, INK, LIMIT, with_unit
-from joulefl.lab.report.digest import COMPONENTS, Digest, Score
-from joulefl.lab.report.metric import Metric
+from joulefl.core.metric import Metric
+from joulefl.lab.plot_style import COLOURS, GREY, INK, LIMIT, PART_COLOURS, metric_label, with_unit
+from joulefl.lab.report.digest import MAX_ROWS, Digest, Score
 from joulefl.lab.report.page import Chart, chart, new_axes
+from joulefl.server.runs.record import PARTS
 
 _MAX_NAMED_ROWS = 30
-_MAX_QUEUES = 6
+_MAX_QUEUES, _QUEUES_IN_A_ROW = 8, 4
+_NAMED_BATTERIES = 3
 
 
 def run_charts(digest: Digest, metric: Metric, within_s: float) -> Iterator[Chart]:
     """Yield each chart for which the run has data."""
+    worked = digest.total("worked_rounds")
     if digest.scores:
         yield _against_time(digest, metric, within_s)
         yield _against_energy(digest, metric)
-    if digest.worked_rounds:
-        yield _latency(digest)
     if digest.spans:
         yield _power(digest)
         yield _taking_part(digest)
+    if worked:
+        yield _latency(digest)
+    if any(span.charge_shares for span in digest.spans):
+        yield _batteries(digest)
+    if any(usage.metered for usage in digest.devices.values()):
+        yield _measured(digest)
     if any(span.last.queues for span in digest.spans):
         yield _queues(digest)
-    if any(usage.metered_uploads for usage in digest.devices.values()):
-        yield _measured(digest)
-    if digest.worked_rounds:
+    if worked:
         yield _chosen(digest)
 
 
@@ -50,7 +58,10 @@ def _corners(digest: Digest) -> NDArray[np.float64]:
 
 
 def _round_axes(digest: Digest, y_label: str, *, wide: bool = False, height_in: float = 3.1) -> Axes:
-    axes = new_axes("Round", y_label, wide=wide, height_in=height_in)
+    return _along_rounds(new_axes("Round", y_label, wide=wide, height_in=height_in), digest)
+
+
+def _along_rounds(axes: Axes, digest: Digest) -> Axes:
     axes.set_xlim(0.5, _edges(digest)[-1])
     axes.locator_params("x", integer=True, min_n_ticks=1)
     axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -62,20 +73,26 @@ def _steps(axes: Axes, digest: Digest, values: ArrayLike, **style: object) -> No
     axes.plot(_corners(digest), np.repeat(values, 2), **style)  # type: ignore[arg-type]
 
 
-def _curve(axes: Axes, x: Sequence[float], scores: Sequence[Score], metric: Metric) -> None:
-    values = [score.value * metric.scale for score in scores]
-    axes.plot(x, values, marker="o" if len(x) < 60 else "", markersize=3, label=metric.title, zorder=3)
+def _short(name: str, most: int = 15) -> str:
+    return name if len(name) <= most else f"…{name[1 - most :]}"
+
+
+def _score_axes(x_label: str, x: Sequence[float], scores: Sequence[Score], metric: Metric) -> Axes:
+    axes = new_axes(x_label, _short(metric_label(metric), 36))
+    values = [score.value for score in scores]
+    axes.plot(x, values, marker="o" if len(x) < 60 else "", markersize=3, label="Test", zorder=3)
+    return axes
 
 
 def _against_time(digest: Digest, metric: Metric, within_s: float) -> Chart:
-    axes = new_axes("Time", metric.label)
-    _curve(axes, [score.time_s for score in digest.scores], digest.scores, metric)
+    axes = _score_axes("Time", [score.time_s for score in digest.scores], digest.scores, metric)
     if estimates := [span.estimate for span in digest.spans if span.estimate]:
-        values = [estimate.value * metric.scale for estimate in estimates]
+        values = [estimate.value for estimate in estimates]
         axes.plot([e.time_s for e in estimates], values, color=COLOURS[4], linewidth=1, label="Estimate")
-    targets = [span.last.target * metric.scale for span in (digest.spans[0], *digest.spans)]
-    times_s = [0, *(span.last.time_s for span in digest.spans)]
-    axes.plot(times_s, targets, drawstyle="steps-pre", label="Target", **LIMIT)
+    targets = np.array([span.last.target for span in (digest.spans[0], *digest.spans)], float)
+    if not np.isnan(targets).all():
+        times_s = [0, *(span.last.time_s for span in digest.spans)]
+        axes.plot(times_s, targets, drawstyle="steps-pre", label="Target", **LIMIT)
     if within_s <= 1.5 * digest.time_s:
         axes.axvline(within_s, label="Deadline", color=INK, linestyle=":", linewidth=1)
     axes.set_xlim(left=0)
@@ -83,21 +100,21 @@ def _against_time(digest: Digest, metric: Metric, within_s: float) -> Chart:
     caption = "Policies see only the estimate, never the test data. " if estimates else ""
     if len({score.samples for score in digest.scores}) > 1:
         caption += "A model that plainly misses the target is scored on fewer test samples."
-    return chart(axes, f"{metric.title} against time", caption)
+    return chart(axes, f"Test {metric.name} against time", caption)
 
 
 def _against_energy(digest: Digest, metric: Metric) -> Chart:
-    axes = new_axes("Energy", metric.label)
-    _curve(axes, [score.energy_j for score in digest.scores], digest.scores, metric)
-    axes.axhline(digest.spans[-1].last.target * metric.scale, label="Target", **LIMIT)
+    axes = _score_axes("Energy", [score.energy_j for score in digest.scores], digest.scores, metric)
+    if (target := digest.spans[-1].last.target) is not None:
+        axes.axhline(target, label="Target", **LIMIT)
     axes.set_xlim(left=0)
     with_unit(axes.xaxis, "J")
-    return chart(axes, f"{metric.title} against energy", "The whole system's energy, without validation.")
+    return chart(axes, f"Test {metric.name} against energy", "The whole bill so far.")
 
 
 def _latency(digest: Digest) -> Chart:
     axes, spans = _round_axes(digest, "Latency"), digest.spans
-    sums_s, worked = np.array([(span.latency_sum_s, span.worked_rounds) for span in spans]).T
+    sums_s, worked = np.array([(span.sums.latency_s, span.sums.worked_rounds) for span in spans]).T
     style = {"color": COLOURS[5], "linewidth": 1}
     if digest.rounds_per_span == 1:
         _steps(axes, digest, _ratio(sums_s, worked), label="Each round", **style)
@@ -109,7 +126,7 @@ def _latency(digest: Digest) -> Chart:
     _steps(axes, digest, [span.last.latency_limit_s for span in spans], label="Limit on the mean", **LIMIT)
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     with_unit(axes.yaxis, "s")
-    empty = digest.rounds - digest.worked_rounds
+    empty = digest.total("lines") - digest.total("worked_rounds")
     return chart(
         axes, "Latency against its limit", f"Empty rounds ({empty:,}) are left out." if empty else ""
     )
@@ -117,25 +134,27 @@ def _latency(digest: Digest) -> Chart:
 
 def _power(digest: Digest) -> Chart:
     axes = _round_axes(digest, "Power")
-    energies_j = np.array([span.components_j for span in digest.spans]).T
-    powers_w = np.nan_to_num(_ratio(energies_j, [span.duration_s for span in digest.spans]))
+    energies_j = np.array([[span.parts_j[part] for span in digest.spans] for part in PARTS])
+    powers_w = np.nan_to_num(_ratio(energies_j, [span.sums.duration_s for span in digest.spans]))
     if used := [index for index, row in enumerate(powers_w) if row.any()]:
         axes.stackplot(
             _corners(digest),
             np.repeat(powers_w[used], 2, axis=1),
-            labels=[COMPONENTS[index] for index in used],
-            colors=[COLOURS[index] for index in used],
+            labels=[PARTS[index] for index in used],
+            colors=[PART_COLOURS[PARTS[index]] for index in used],
             linewidth=0,
         )
     axes.set_ylim(bottom=0)
     with_unit(axes.yaxis, "W")
-    return chart(axes, "Power by component", "Stacked: each component's energy over the round's length.")
+    return chart(
+        axes, "Power by part", "Stacked: each part's energy over the round's time, waiting included."
+    )
 
 
 def _taking_part(digest: Digest) -> Chart:
     axes = _round_axes(digest, "Devices")
-    counts = [(s.online, s.usage.uploads, s.usage.failures) for s in digest.spans]
-    online, chosen, failed = _ratio(np.transpose(counts), [span.rounds for span in digest.spans])
+    counts = [(s.sums.online, sum(s.uploads), sum(s.failures)) for s in digest.spans]
+    online, chosen, failed = _ratio(np.transpose(counts), [span.sums.lines for span in digest.spans])
     _steps(axes, digest, online, label="Online", color=GREY)
     _steps(axes, digest, chosen, label="Chosen", color=COLOURS[0], linewidth=1.2)
     if failed.any():
@@ -146,26 +165,42 @@ def _taking_part(digest: Digest) -> Chart:
 
 
 def _queues(digest: Digest) -> Chart:
-    """Queues have units of their own, so each is drawn as a share of its peak."""
-    axes = _round_axes(digest, "Share of its peak")
+    """Queues have units of their own, so each gets its own axes."""
     names = list(dict.fromkeys(name for span in digest.spans for name in span.last.queues))
-    peaks = []
-    for name in names[:_MAX_QUEUES]:
+    shown = names[:_MAX_QUEUES]
+    rows = math.ceil(len(shown) / _QUEUES_IN_A_ROW)
+    columns, figure = math.ceil(len(shown) / rows), Figure(figsize=(11.2, 2.2 * rows))
+    for index, name in enumerate(shown):
+        row, column = divmod(index, columns)
+        left, width = column / columns + 0.068, 1 / columns - 0.085
+        axes = figure.add_axes((left, (rows - row - 0.78) / rows, width, 0.64 / rows), xlabel="Round")
+        _along_rounds(axes, digest).locator_params(nbins=3, steps=[1, 2, 5, 10])
+        axes.set_title(_short(name, 24), loc="left", size="medium", y=1.0)
         values = np.array([span.last.queues.get(name) for span in digest.spans], dtype=float)
-        peak = np.abs(np.nan_to_num(values)).max()
-        _steps(axes, digest, values / (peak or 1), label=f" {name}", linewidth=1.2)  # "_x" would be hidden.
-        peaks.append(f"{name} {peak:.3g}")
+        _steps(axes, digest, values, linewidth=1.2)
+        axes.yaxis.set_major_formatter("{x:.4g}")
     rest = f" The log has {len(names) - _MAX_QUEUES} more." if len(names) > _MAX_QUEUES else ""
-    caption = (
-        "A queue grows while its constraint is broken; docs/policies.md and docs/papers.md name each. "
-        f"Peaks: {', '.join(peaks)}.{rest}"
-    )
-    return chart(axes, "Virtual queues", caption)
+    return chart(axes, "Virtual queues", f"A queue grows while its constraint is broken.{rest}")
+
+
+def _batteries(digest: Digest) -> Chart:
+    axes, spans = _round_axes(digest, "Charge"), digest.spans
+    names = dict.fromkeys(name for span in spans for name in span.charge_shares)
+    shares = {name: np.array([span.charge_shares.get(name) for span in spans], float) for name in names}
+    lowest_first = sorted(shares, key=lambda name: np.nanmin(shares[name]))
+    for rank, name in enumerate(lowest_first[:MAX_ROWS]):
+        style: dict[str, Any] = {"color": GREY, "linewidth": 0.7}
+        if rank < _NAMED_BATTERIES:
+            style = {"color": COLOURS[rank], "label": _short(name), "zorder": 3}
+        axes.plot(_edges(digest)[1:], shares[name], **style)
+    axes.set_ylim(0, 1.04)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return chart(axes, "Batteries", "Each charge over its capacity. Those that fell lowest are named.")
 
 
 def _measured(digest: Digest) -> Chart:
     axes = _round_axes(digest, "Energy so far")
-    sums_j = np.cumsum([(0, 0), *((s.usage.measured_j, s.usage.modelled_j) for s in digest.spans)], axis=0)
+    sums_j = np.cumsum([(0, 0), *((s.sums.measured_j, s.sums.modelled_j) for s in digest.spans)], axis=0)
     axes.plot(_edges(digest), sums_j, label=["Measured", "Modelled"])
     axes.set_ylim(bottom=0)
     with_unit(axes.yaxis, "J")
@@ -174,32 +209,34 @@ def _measured(digest: Digest) -> Chart:
 
 
 def _chosen(digest: Digest) -> Chart:
-    names, rows = list(digest.devices), len(digest.cell_uploads)
+    uploads, bits, failures = np.array([(s.uploads, s.bits, s.failures) for s in digest.spans]).transpose(
+        1, 2, 0
+    )
+    names, rows, edges = list(digest.devices), len(uploads), np.array(_edges(digest))
     height_in = 1.1 + 0.16 * min(max(rows, 6), _MAX_NAMED_ROWS)
     axes = _round_axes(digest, "", wide=True, height_in=height_in)
-    bits = _ratio(digest.cell_bits, digest.cell_uploads)
-    share = _ratio(digest.cell_uploads, digest.devices_per_row * np.array([s.rounds for s in digest.spans]))
+    bits, share = _ratio(bits, uploads), uploads / [span.sums.lines for span in digest.spans]
+    # A log may lack rounds, so spans can differ in width: each column shows the span that it is in.
+    at = np.searchsorted(edges[1:], np.arange(1, digest.rounds + 1, digest.rounds_per_span))
     image = axes.imshow(
-        bits,
-        alpha=np.where(share > 0, 0.25 + 0.75 * share / share.max(), 0),
+        bits[:, at],
+        alpha=np.where(share > 0, 0.25 + 0.75 * share / share.max(), 0)[:, at],
         cmap="viridis",
         vmin=0,
         vmax=1.15 * np.nanmax(bits),  # Keeps clear of the palest yellow, which would read as "not chosen".
         aspect="auto",
         interpolation="none",
-        extent=(0.5, 0.5 + len(digest.spans) * digest.rounds_per_span, rows - 0.5, -0.5),
+        extent=(0.5, 0.5 + len(at) * digest.rounds_per_span, rows - 0.5, -0.5),
     )
-    row, span = digest.cell_failures.nonzero()
+    row, span = failures.nonzero()
     if len(row):
-        middles = np.array(_edges(digest))[span] + digest.rounds_per_span / 2
+        middles = (edges[span] + edges[span + 1]) / 2
         size = 5 if len(row) < 300 else 2
         style = {"color": COLOURS[1], "markersize": size, "rasterized": len(row) > 2000}
         axes.plot(middles, row, "x", label="Gradient dropped", **style)  # type: ignore[arg-type]
     ticks = range(0, rows, 1 if rows <= _MAX_NAMED_ROWS else rows // 10)
     labels = [names[tick * digest.devices_per_row] for tick in ticks]
-    axes.set_yticks(
-        ticks, [label if len(label) < 16 else f"…{label[-14:]}" for label in labels], fontsize=8.5
-    )
+    axes.set_yticks(ticks, [_short(label) for label in labels], fontsize=8.5)
     axes.grid(False)
     box = axes.get_position()
     axes.set_position((0.1, box.y0, 0.81, box.height))

@@ -2,46 +2,47 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, fields
+from functools import reduce
+from itertools import groupby
+from operator import add
 from pathlib import Path
-
-import numpy as np
 
 from joulefl.core.cost import make_fleet
 from joulefl.core.errors import InputError
 from joulefl.core.settings.devices import Devices
-from joulefl.server.runs.folder import read_rounds
-from joulefl.server.runs.record import Round
+from joulefl.server.callbacks.batteries import Batteries
+from joulefl.server.runs.folder import ROUNDS, read_rounds
+from joulefl.server.runs.record import PARTS, DeviceWork, Round
 
 #: The most points on a curve. A longer run puts several rounds in each.
 MAX_SPANS = 500
 #: The most rows in the picture of who was chosen. A larger fleet puts several devices in each.
 MAX_ROWS = 100
-COMPONENTS = ("Device processors", "Radios", "Server", "Idle", "RIS")
 
 
 @dataclass(slots=True)
 class Usage:
-    """Sums over the uploads of one device, or over those of one span of rounds."""
+    """One device's sums. From `sent_bits` on they include its tests and probes."""
 
+    row: int
+    """In the picture of who was chosen."""
+    idle_power_w: float
     uploads: int = 0
     bits: float = 0.0
-    batch: float = 0.0
+    batch: int = 0
+    steps: int = 0
     freq_hz: float = 0.0
-    payload_bits: float = 0.0
-    compute_energy_j: float = 0.0
-    energy_j: float = 0.0
+    samples: int = 0
     failures: int = 0
-    metered_uploads: int = 0
+    sent_bits: int = 0
+    received_bits: int = 0
+    energy_j: float = 0.0
+    """Above idle."""
+    metered: bool = False
     measured_j: float = 0.0
     modelled_j: float = 0.0
-    """The model's charge for what was metered: those uploads, and idling while the meter ran."""
-
-    def add(self, other: "Usage") -> None:
-        for name in self.__slots__:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+    """The model's charge for what was metered: that work, and idling while the meter ran."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,124 +56,183 @@ class Score:
 
 
 @dataclass(slots=True)
-class Span:
-    """Consecutive rounds that make one point of each curve. Latencies leave empty rounds out."""
+class Sums:
+    """Over the lines of one span. Latencies leave empty rounds out."""
 
-    last: Round = field(init=False)
-    rounds: int = 0
+    lines: int = 0
     worked_rounds: int = 0
     duration_s: float = 0.0
-    latency_sum_s: float = 0.0
+    latency_s: float = 0.0
+    online: int = 0
+    measured_j: float = 0.0
+    modelled_j: float = 0.0
+
+
+@dataclass(slots=True)
+class Span:
+    """Consecutive rounds that make one point of each curve."""
+
+    last: Round
+    uploads: list[float]
+    bits: list[float]
+    failures: list[float]
+    """These three are sums by row of devices."""
+    parts_j: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
+    sums: Sums = field(default_factory=Sums)
     latency_min_s: float = math.inf
     latency_max_s: float = -math.inf
-    online: int = 0
-    server_j: float = 0.0
-    idle_j: float = 0.0
-    ris_j: float = 0.0
-    usage: Usage = field(default_factory=Usage)
     score: Score | None = None
     estimate: Score | None = None
+    charge_shares: dict[str, float] = field(default_factory=dict)
 
-    @property
-    def components_j(self) -> tuple[float, ...]:
-        """The energy of each of `COMPONENTS`."""
-        compute_j = self.usage.compute_energy_j
-        return compute_j, self.usage.energy_j - compute_j, self.server_j, self.idle_j, self.ris_j
+    def joined(self, later: "Span") -> "Span":
+        return Span(
+            later.last,
+            list(map(add, self.uploads, later.uploads)),
+            list(map(add, self.bits, later.bits)),
+            list(map(add, self.failures, later.failures)),
+            {part: self.parts_j[part] + later.parts_j[part] for part in PARTS},
+            Sums(*(getattr(self.sums, f.name) + getattr(later.sums, f.name) for f in fields(Sums))),
+            min(self.latency_min_s, later.latency_min_s),
+            max(self.latency_max_s, later.latency_max_s),
+            later.score or self.score,
+            later.estimate or self.estimate,
+            later.charge_shares,
+        )
 
 
 class Digest:
-    """A run's curves and totals. `devices` are the scenario's."""
+    """The curves and totals of the log in a folder. `devices` are the scenario's.
 
-    def __init__(self, log: Path, devices: Devices) -> None:
-        names = devices.all_names
-        self._idle_power_w = dict(zip(names, make_fleet(devices).idle_power_w.tolist(), strict=True))
+    Joules and seconds include the rounds that a long log leaves out. All else is of the lines that it holds.
+    """
+
+    def __init__(self, folder: Path, devices: Devices) -> None:
+        self.devices_per_row = math.ceil(devices.count / MAX_ROWS)
+        self._rows = math.ceil(devices.count / self.devices_per_row)
+        idle_w = make_fleet(devices).idle_power_w.tolist()
+        self.devices = {
+            name: Usage(index // self.devices_per_row, idle_w[index])
+            for index, name in enumerate(devices.all_names)
+        }
+        self._batteries = Batteries(devices)
         self.spans: list[Span] = []
-        self.devices = {name: Usage() for name in names}
+        self.rounds_per_span = 1
         self.failures: Counter[str] = Counter()
-        self.energy_j = self.validation_energy_j = 0.0
-
-        count = _count_lines(log)
-        self.rounds_per_span = max(1, math.ceil(count / MAX_SPANS))
-        self.devices_per_row = math.ceil(len(names) / MAX_ROWS)
-        rows = {name: index // self.devices_per_row for index, name in enumerate(names)}
-        #: Uploads, the sum of their bits a weight, and failures; each by row of devices and by span.
-        cells = np.zeros((3, max(rows.values()) + 1, MAX_SPANS))
-
-        lines = islice(read_rounds(log.parent), count)
-        while True:
-            span, usages = self._fold(islice(lines, self.rounds_per_span))
-            if not span.rounds:
-                break
-            for name, usage in usages.items():
-                if name not in rows:
-                    raise InputError(f"{log}: the device {name!r} is not in the scenario beside it")
-                span.usage.add(usage)
-                self.devices[name].add(usage)
-                cells[:, rows[name], len(self.spans)] += usage.uploads, usage.bits, usage.failures
-            self.spans.append(span)
-        self.cell_uploads, self.cell_bits, self.cell_failures = cells[:, :, : len(self.spans)]
+        self.energy_j = self.waited_s = 0.0
+        self.uplink_bytes = self.downlink_bytes = 0
+        self.device_scores: dict[str, float | None] = {}
+        """Of the last test on the devices."""
+        try:
+            self._read(folder)
+        except KeyError as error:
+            raise InputError(
+                f"{folder / ROUNDS}: {error} is neither a device of this scenario nor a part of a bill"
+            ) from None
 
     @property
     def rounds(self) -> int:
-        return sum(span.rounds for span in self.spans)
-
-    @property
-    def worked_rounds(self) -> int:
-        return sum(span.worked_rounds for span in self.spans)
+        return self.spans[-1].last.round if self.spans else 0
 
     @property
     def time_s(self) -> float:
         return self.spans[-1].last.time_s if self.spans else 0.0
 
     @property
+    def parts_j(self) -> dict[str, float]:
+        return {part: sum(span.parts_j[part] for span in self.spans) for part in PARTS}
+
+    @property
     def scores(self) -> list[Score]:
         return [span.score for span in self.spans if span.score]
 
-    def _fold(self, lines: Iterator[Round]) -> tuple[Span, dict[str, Usage]]:
-        span = Span()
-        usages: dict[str, Usage] = {}
-        for line in lines:
-            self.energy_j += line.energy_j
-            self.validation_energy_j += line.validation_energy_j
-            span.last = line
-            span.rounds += 1
-            span.duration_s += line.latency_s
-            span.online += line.online
-            span.server_j += line.server.energy_j
-            span.idle_j += line.idle_energy_j
-            span.ris_j += line.ris_energy_j
-            if (value := line.score) is not None:
-                span.score = Score(line.time_s, self.energy_j, value, line.test_samples)
-            if line.estimate is not None:
-                span.estimate = Score(line.time_s, self.energy_j, line.estimate)
-            if line.devices:
-                span.worked_rounds += 1
-                span.latency_sum_s += line.latency_s
-                span.latency_min_s = min(span.latency_min_s, line.latency_s)
-                span.latency_max_s = max(span.latency_max_s, line.latency_s)
-            for device in line.devices:
-                usage = usages.get(device.name) or usages.setdefault(device.name, Usage())
-                usage.uploads += 1
-                usage.bits += device.bits
-                usage.batch += device.batch
-                usage.freq_hz += device.freq_hz
-                usage.payload_bits += device.payload_bits
-                usage.compute_energy_j += device.compute_energy_j
-                usage.energy_j += device.energy_j
-                if device.failure:
-                    usage.failures += 1
-                    self.failures[device.failure] += 1
-                if device.measured and "energy_j" in device.measured:
-                    usage.metered_uploads += 1
-                    usage.measured_j += device.measured["energy_j"]
-                    idle_j = self._idle_power_w.get(device.name, 0.0) * device.measured.get("metered_s", 0.0)
-                    usage.modelled_j += device.energy_j + idle_j
-            line.devices = []  # A span keeps its last line, but has no more use for these.
-        return span, usages
+    def total(self, name: str) -> float:
+        """Return one of `Sums` over the whole log."""
+        return sum(getattr(span.sums, name) for span in self.spans)
 
+    def _read(self, folder: Path) -> None:
+        """The log's length is not known beforehand, so spans double in width whenever they run out."""
+        spans, end = self.spans, 0
+        for line in read_rounds(folder) if (folder / ROUNDS).exists() else ():
+            before_s = spans[-1].last.time_s if spans else 0.0
+            if line.round > end or not spans:
+                self._close_span()
+                while line.round > MAX_SPANS * self.rounds_per_span:
+                    self.rounds_per_span *= 2
+                    groups = groupby(spans, lambda span: self._end(span.last))
+                    spans[:] = [reduce(Span.joined, group) for _, group in groups]
+                end = self._end(line)
+                if not spans or self._end(spans[-1].last) < end:
+                    spans.append(Span(line, [0] * self._rows, [0] * self._rows, [0] * self._rows))
+            self._add(spans[-1], line, before_s)
+        self._close_span()
 
-def _count_lines(log: Path) -> int:
-    if not log.exists():
-        return 0
-    with log.open("rb", buffering=1 << 20) as file:
-        return sum(1 for _ in file)
+    def _end(self, line: Round) -> int:
+        """Return the last round of the span that holds this line."""
+        return math.ceil(line.round / self.rounds_per_span) * self.rounds_per_span
+
+    def _close_span(self) -> None:
+        if self.spans:
+            span = self.spans[-1]
+            span.charge_shares = self._batteries.shares(span.last.charge_j or {})
+            span.last.devices, span.last.others = [], []  # It has no more use for these.
+
+    def _add(self, span: Span, line: Round, before_s: float) -> None:
+        sums, parts_j, latency_s = span.sums, span.parts_j, line.latency_s
+        for billed in (line, line.unlogged) if line.unlogged else (line,):
+            self.energy_j += billed.energy_j
+            for part, energy_j in billed.parts_j.items():
+                parts_j[part] += energy_j
+        self.waited_s += line.waited_s
+        self.uplink_bytes += line.uplink_bytes
+        self.downlink_bytes += line.downlink_bytes
+        span.last = line
+        sums.lines += 1
+        sums.duration_s += line.time_s - before_s if line.unlogged else latency_s + line.waited_s
+        sums.online += line.online
+        if (value := line.score) is not None:
+            span.score = Score(line.time_s, self.energy_j, value, line.test_samples)
+            self.device_scores = getattr(line, "device_scores", None) or self.device_scores
+        if line.estimate is not None:
+            span.estimate = Score(line.time_s, self.energy_j, line.estimate)
+        if line.devices:
+            sums.worked_rounds += 1
+            sums.latency_s += latency_s
+            span.latency_min_s = min(span.latency_min_s, latency_s)
+            span.latency_max_s = max(span.latency_max_s, latency_s)
+            self._add_training(span, line.devices)
+            self._add_costs(sums, line.devices)
+        for other in line.others:
+            self._add_costs(sums, other.devices)
+
+    def _add_training(self, span: Span, devices: list[DeviceWork]) -> None:
+        for device in devices:
+            usage = self.devices[device.name]
+            usage.uploads += 1
+            usage.bits += device.bits
+            usage.batch += device.batch
+            usage.steps += device.steps
+            usage.freq_hz += device.freq_hz
+            span.uploads[usage.row] += 1
+            span.bits[usage.row] += device.bits
+            if device.failure:
+                usage.failures += 1
+                span.failures[usage.row] += 1
+                self.failures[device.failure] += 1
+            else:
+                usage.samples += device.batch * device.steps
+
+    def _add_costs(self, sums: Sums, devices: list[DeviceWork]) -> None:
+        for device in devices:
+            usage = self.devices[device.name]
+            usage.sent_bits += device.payload_bits
+            usage.received_bits += device.downlink_bits
+            usage.energy_j += device.energy_j
+            if measured := device.measured:
+                self._batteries.hear(device.name, measured)
+                if "energy_j" in measured:
+                    modelled_j = device.energy_j + usage.idle_power_w * measured.get("metered_s", 0.0)
+                    usage.metered = True
+                    for each in (usage, sums):
+                        each.measured_j += measured["energy_j"]
+                        each.modelled_j += modelled_j

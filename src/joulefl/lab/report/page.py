@@ -1,6 +1,7 @@
 """What both kinds of report are made of: charts as inline SVG, in a template that escapes all other text."""
 
 import io
+import math
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from joulefl.core.files import write_atomically
-from joulefl.lab.plot_style import quantity
+from joulefl.lab.plot_style import metric_label, quantity
+from joulefl.server.callbacks import wording
 from joulefl.server.runs.folder import REPORT
 
 
@@ -29,7 +31,7 @@ def new_axes(x_label: str, y_label: str, *, wide: bool = False, height_in: float
     """Return the axes of a new chart. Margins are fixed, as fitting them would double a report's time."""
     width_in = 11.2 if wide else 5.4
     figure = Figure(figsize=(width_in, height_in))
-    left, bottom, top = 0.85 / width_in, 0.5 / height_in, 0.35 / height_in
+    left, bottom, top = 0.85 / width_in, 0.5 / height_in, 0.5 / height_in
     axes = figure.add_axes((left, bottom, 1 - left - 0.25 / width_in, 1 - bottom - top))
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.xaxis.set_major_locator(MaxNLocator(10 if wide else 6, steps=[1, 2, 5, 10]))
@@ -38,10 +40,13 @@ def new_axes(x_label: str, y_label: str, *, wide: bool = False, height_in: float
 
 
 def chart(axes: Axes, title: str, caption: str, *, legend: bool = True) -> Chart:
-    """Finish a chart, with its legend in a row above it."""
+    """Finish a chart, with its legend in one or two rows above it."""
     if legend and (count := len(axes.get_legend_handles_labels()[0])):
         spacing: dict[str, Any] = {"borderaxespad": 0, "columnspacing": 1.1, "handletextpad": 0.5}
-        axes.legend(loc="lower left", bbox_to_anchor=(-0.02, 1.01), ncols=count, handlelength=1.4, **spacing)
+        columns = count if count <= 4 else math.ceil(count / 2)
+        axes.legend(
+            loc="lower left", bbox_to_anchor=(-0.02, 1.01), ncols=columns, handlelength=1.4, **spacing
+        )
     figure = axes.get_figure(root=True)
     assert figure is not None
     text = io.StringIO()
@@ -63,6 +68,7 @@ def write_page(folder: Path, template: str, **values: Any) -> Path:
     )
     environment.filters["si"] = lambda value, unit: "–" if value is None else quantity(value, unit)
     environment.filters["count"] = "{:,}".format
-    page = environment.get_template(template).render(**values)
+    environment.filters |= {"score": wording.score_text, "metric_label": metric_label}
+    page = environment.get_template(template).render(wording=wording, **values)
     write_atomically(folder / REPORT, page.encode(errors="replace"))
     return folder / REPORT

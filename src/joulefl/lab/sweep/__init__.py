@@ -28,11 +28,21 @@ def compare(
     out: str | Path,
     seeds: Sequence[int] = range(10),
     overrides: Mapping[str, Any] | None = None,
+    labels: Mapping[str, str] | None = None,
     jobs: int | None = None,
     ray: str | None = None,
 ) -> Results:
     """Run each policy on each seed, at ``out/<policy>/<seed>/``. This is a `sweep` of `policy.name`."""
-    return sweep(scenario, {POLICY: policies}, out=out, seeds=seeds, overrides=overrides, jobs=jobs, ray=ray)
+    return sweep(
+        scenario,
+        {POLICY: policies},
+        out=out,
+        seeds=seeds,
+        overrides=overrides,
+        labels=labels,
+        jobs=jobs,
+        ray=ray,
+    )
 
 
 def sweep(
@@ -42,10 +52,11 @@ def sweep(
     out: str | Path,
     seeds: Sequence[int] = range(10),
     overrides: Mapping[str, Any] | None = None,
+    labels: Mapping[str, str] | None = None,
     jobs: int | None = None,
     ray: str | None = None,
 ) -> Results:
-    """Run every combination of the values in `vary` on each seed, and write the tables and the report.
+    """Run every combination of the values in `vary` on each seed, and write tables, figures and a report.
 
     Called again on the same folder, it keeps the finished runs and resumes the others.
 
@@ -53,10 +64,11 @@ def sweep(
         scenario: A TOML file or a preset.
         vary: The values of each dotted key, such as ``{"devices.count": [5, 10, 20]}``.
         overrides: Settings that all the runs share.
+        labels: What the tables and plots call a policy or another value, such as ``{"joule": "Ours"}``.
         jobs: Worker processes. The default is one for each core.
         ray: The address of a Ray cluster to use in their place.
     """
-    return run_plan(make_plan(scenario, vary, overrides or {}, seeds), Path(out), jobs, ray)
+    return run_plan(make_plan(scenario, vary, overrides or {}, seeds, labels), Path(out), jobs, ray)
 
 
 def run_plan(plan: Plan, out: Path, jobs: int | None = None, ray: str | None = None) -> Results:

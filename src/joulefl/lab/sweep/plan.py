@@ -41,6 +41,8 @@ class Manifest(BaseModel):
     format: Annotated[int, Field(ge=1, le=FORMAT)] = FORMAT
     source: str
     overrides: dict[str, str]
+    labels: dict[str, str] = Field(default_factory=dict)
+    """What the tables and plots call a policy, or another varied value."""
     seeds: list[int]
     variants: Annotated[list[Variant], Field(min_length=1)]
     scenario: Scenario
@@ -108,8 +110,18 @@ def parse_grid(policies: Iterable[str], assignments: Iterable[str]) -> dict[str,
     return grid
 
 
+def parse_labels(assignments: Iterable[str]) -> dict[str, str]:
+    """Return the labels of the options ``--label name=text``."""
+    parts = [assignment.partition("=") for assignment in assignments]
+    return {name.strip(): text for name, _, text in parts}
+
+
 def make_plan(
-    source: str | Path, grid: Mapping[str, Sequence[Any]], overrides: Mapping[str, Any], seeds: Sequence[int]
+    source: str | Path,
+    grid: Mapping[str, Sequence[Any]],
+    overrides: Mapping[str, Any],
+    seeds: Sequence[int],
+    labels: Mapping[str, str] | None = None,
 ) -> Plan:
     """Return the plan of every combination of the grid's values, on every seed."""
     grid, overrides = {_spelled(key): values for key, values in grid.items()}, flatten(overrides)
@@ -133,6 +145,7 @@ def make_plan(
     manifest = Manifest(
         source=str(source),
         overrides={key: _text(value) for key, value in overrides.items()},
+        labels=_labels(labels or {}, variants),
         seeds=list(seeds),
         variants=variants,
         scenario=scenarios[0],
@@ -157,6 +170,21 @@ def _check(grid: Mapping[str, Sequence[Any]], overrides: Mapping[str, Any], seed
         raise InputError(f"too many seeds: the limit is {MAX_RUNS:,} runs in all")
     if not seeds or len(set(seeds)) < len(seeds):
         raise InputError("give one or more seeds, each once")
+
+
+def _labels(labels: Mapping[str, str], variants: Sequence[Variant]) -> dict[str, str]:
+    """Return the labels by the values as the variants spell them."""
+    values = dict.fromkeys(value for variant in variants for value in variant.settings.values())
+    found = {}
+    for name, text in labels.items():
+        value = name if name in values else name.lower()
+        if value not in values or not text.strip():
+            raise InputError(f"--label {name}: write it as NAME=TEXT, for one of {', '.join(values)}")
+        found[value] = " ".join(text.split())
+    shown = {tuple(found.get(value, value) for value in variant.settings.values()) for variant in variants}
+    if len(shown) < len(variants):
+        raise InputError("--label: two rows would have the same name")
+    return found
 
 
 def _spelled(key: str) -> str:

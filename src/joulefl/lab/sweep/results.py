@@ -1,23 +1,36 @@
-"""The results in a comparison's or a sweep's folder, as a table and as CSV."""
+"""The results in a comparison's or a sweep's folder, and which rows may be held against each other."""
 
-import csv
-import io
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from joulefl.core.files import write_atomically
-from joulefl.lab.outcome import Mean, Outcome, summarise
-from joulefl.lab.report.metric import Metric
+from joulefl.core.metric import Metric
+from joulefl.lab.outcome import Mean, Outcome, metric_of, paired_ratio, spent, summarise
 from joulefl.lab.sweep.plan import POLICY, Manifest, Variant
-from joulefl.server.runs.folder import read_summary
+from joulefl.server.runs.folder import is_finished, read_summary
 from joulefl.server.runs.record import Summary
 
-TABLE_CSV, RUNS_CSV = "results.csv", "runs.csv"
+#: The settings that say how a problem is solved, by their beginnings. Any other one changes the problem.
+_METHOD = (
+    "policy.",
+    "optimizer.",
+    "codec.",
+    "task.local_",
+    "task.proximal_mu",
+    "task.blend_norms",
+    "evaluation.source",
+    "evaluation.every_rounds",
+    "evaluation.validation_samples",
+)
 
 
-@dataclass(frozen=True)
+def changes_the_problem(key: str) -> bool:
+    """Return whether rows that differ in this setting solve different problems, or are billed differently."""
+    return key == "codec.charge_cycles" or not key.startswith(_METHOD)
+
+
+@dataclass(frozen=True, eq=False)
 class Row:
     """One variant."""
 
@@ -25,17 +38,37 @@ class Row:
     summaries: dict[int, Summary]
     """Of its finished runs, by seed."""
     outcome: Outcome
+    shown: dict[str, str]
+    """How the value of each varied key is written."""
 
     @property
     def label(self) -> str:
-        return self.label_without("")
+        return self.label_of(list(self.shown))
 
-    def label_without(self, left_out: str) -> str:
-        return ", ".join(
-            _short(value) if key == POLICY else f"{key.rpartition('.')[2]} {_short(value)}"
-            for key, value in self.variant.settings.items()
-            if key != left_out
-        )
+    def label_of(self, keys: list[str]) -> str:
+        """Name the row by some of its settings. A key is cut to its last part, where that is enough."""
+        ends = Counter(key.rpartition(".")[2] for key in self.shown)
+        names = {
+            key: end if ends[end := key.rpartition(".")[2]] == 1 and end != "name" else key for key in keys
+        }
+        return ", ".join(self.shown[k] if k == POLICY else f"{names[k]} {self.shown[k]}" for k in keys)
+
+    @property
+    def problem(self) -> tuple[str, ...]:
+        return tuple(value for key, value in self.variant.settings.items() if changes_the_problem(key))
+
+    @property
+    def metric(self) -> Metric | None:
+        return next(map(metric_of, self.summaries.values()), None)
+
+    @property
+    def wants_best(self) -> bool:
+        """Whether its runs ask for the best model, and so have no target."""
+        return any(summary["target"] == "best" for summary in self.summaries.values())
+
+    @property
+    def energies_j(self) -> dict[int, float]:
+        return {seed: spent(summary)[1] for seed, summary in self.summaries.items()}
 
 
 @dataclass(frozen=True)
@@ -49,103 +82,57 @@ class Results:
         return sum(len(self.manifest.seeds) - row.outcome.runs for row in self.rows)
 
     @property
-    def cheapest(self) -> Row | None:
-        """The variant with the least mean energy, among those that reached the target on every seed."""
-        sure = [row for row in self.rows if row.outcome.reached == len(self.manifest.seeds)]
-        return min(sure, key=lambda row: row.outcome.energy_j.value or 0, default=None)
+    def keys(self) -> list[str]:
+        return list(self.rows[0].variant.settings)
 
-    def table(self) -> list[list[str]]:
-        """Return the headings, then the cells of each row."""
-        metric, seeds = Metric.of(self.manifest.scenario), len(self.manifest.seeds)
-        least_j = self.cheapest and self.cheapest.outcome.energy_j.value
-        keys = ["Policy" if key == POLICY else key for key in self.rows[0].variant.settings]
-        headings = ["Reached", "In time", "Time (s)", "Energy (J)", "× least", "Latency (ms)", metric.label]
-        table = [keys + headings]
+    @property
+    def metric(self) -> Metric | None:
+        """The one that all finished runs share, if there is one."""
+        metrics = {row.metric for row in self.rows if row.summaries}
+        return metrics.pop() if len(metrics) == 1 else None
+
+    @cached_property
+    def problems(self) -> dict[tuple[str, ...], list[Row]]:
+        """The rows of each problem."""
+        found: dict[tuple[str, ...], list[Row]] = {}
         for row in self.rows:
-            outcome = row.outcome
-            bound = "≥ " if outcome.reached < outcome.runs else ""
-            table.append(
-                [
-                    *map(_short, row.variant.settings.values()),
-                    f"{outcome.reached}/{seeds}",
-                    f"{outcome.in_time}/{seeds}",
-                    f"{bound}{outcome.time_s}",
-                    f"{bound}{outcome.energy_j}",
-                    f"{bound}{outcome.energy_j.value / least_j:,.2f}"
-                    if least_j and outcome.energy_j.value
-                    else "–",
-                    outcome.mean_latency_s.text(1e3),
-                    outcome.final.text(metric.scale),
-                ]
-            )
-        return table
+            found.setdefault(row.problem, []).append(row)
+        return found
 
-    def notes(self) -> list[str]:
-        """Return what a reader of the table must know."""
-        notes = ["Means over the seeds, with 95% intervals. Time and energy are modelled, up to the target."]
-        if any(row.outcome.reached < row.outcome.runs for row in self.rows):
-            notes.append(
-                "≥: a run that missed the target counts with all that it spent, so the mean is a lower bound."
-            )
-        if self.unfinished:
-            notes.append(
-                f"Runs that have not finished ({self.unfinished:,}) are in no mean, and count as not reached."
-            )
-        return notes
+    @cached_property
+    def leaders(self) -> dict[tuple[str, ...], Row]:
+        """For each problem that several rows share, its cheapest row that reached the target on every seed.
 
-    def write_csv(self) -> None:
-        """Write one file with a line for each variant, and one with a line for each run."""
-        _write_csv(self.folder / TABLE_CSV, (self._outcome_record(row) for row in self.rows))
-        _write_csv(
-            self.folder / RUNS_CSV,
-            (
-                row.variant.settings
-                | {"seed": seed, "folder": f"{row.variant.folder}/{seed}", "finished": seed in row.summaries}
-                | row.summaries.get(seed, {})
-                for row in self.rows
-                for seed in self.manifest.seeds
-            ),
-        )
+        Where the best model is asked for, it is the row with the best mean score.
+        """
+        found, seeds = {}, len(self.manifest.seeds)
+        for problem, rows in self.problems.items():
+            ranks = {row: row.outcome.energy_j.value or 0 for row in rows if row.outcome.reached == seeds}
+            for row in rows:
+                if row.wants_best and row.metric and row.outcome.final.count == seeds:
+                    ranks[row] = -row.metric.sign * (row.outcome.final.value or 0)
+            if ranks and len(rows) > 1:
+                found[problem] = min(ranks, key=ranks.__getitem__)
+        return found
 
-    def _outcome_record(self, row: Row) -> dict[str, Any]:
-        record: dict[str, Any] = row.variant.settings | {"codec": row.variant.codec}
-        record["seeds"] = len(self.manifest.seeds)
-        for field in fields(Outcome):
-            if isinstance(value := getattr(row.outcome, field.name), Mean):
-                record |= {field.name: value.value, f"{field.name}_ci95": value.margin}
-            else:
-                record[field.name] = value
-        return record | {"energy_source": "modelled"}
+    def ratio(self, row: Row) -> Mean:
+        """Return a row's energy over that of its problem's leader, paired by seed."""
+        leader = self.leaders.get(row.problem)
+        if row is leader:
+            return Mean(1.0, row.outcome.runs)
+        return paired_ratio(row.energies_j, leader.energies_j if leader else {})
 
 
 def read_results(folder: Path) -> Results:
     """Return the results so far, of the runs that the folder's manifest names."""
     manifest, rows = Manifest.read(folder), []
     for variant in manifest.variants:
-        found = {seed: read_summary(folder / variant.folder / str(seed)) for seed in manifest.seeds}
-        summaries = {seed: summary for seed, summary in found.items() if summary}
-        rows.append(Row(variant, summaries, summarise(list(summaries.values()))))
+        runs = {seed: folder / variant.folder / str(seed) for seed in manifest.seeds}
+        summaries = {seed: s for seed, run in runs.items() if (s := read_summary(run)) and is_finished(run)}
+        shown = {key: manifest.labels.get(value) or _short(value) for key, value in variant.settings.items()}
+        rows.append(Row(variant, summaries, summarise(list(summaries.values())), shown))
     return Results(folder, manifest, rows)
 
 
 def _short(value: str) -> str:
     return value if len(value) <= 32 else f"…{value[-31:]}"
-
-
-def _write_csv(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    rows = [{key: _inert(value) for key, value in record.items()} for record in records]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
-    writer.writeheader()
-    writer.writerows(rows)
-    write_atomically(path, text.getvalue().encode())
-
-
-def _inert(value: Any) -> Any:
-    """Keep a spreadsheet from running text as a formula. Numbers keep their signs."""
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        try:
-            float(value)
-        except ValueError:
-            return f"'{value}"
-    return value
