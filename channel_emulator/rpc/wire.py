@@ -13,7 +13,7 @@ from joulefl.core.scenario import Scenario
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Emulator"].full_name
 #: Fields of a `Decision` whose cost is in the cycles and seconds of its `Work` already.
-_NOT_BILLED = ("steps", "downlink_bits")
+_NOT_BILLED = ("steps", "downlink_bits", "survey")
 
 Record = TypeVar("Record", Bill, Decision, Work)
 

@@ -66,7 +66,12 @@ def assert_same(left, right):
 
 @pytest.mark.parametrize(
     ("preset", "overrides"),
-    [("mnist", {}), ("mnist-ris", {}), ("mixed-fleet", {"channel.estimate_error_db": 2.0})],
+    [
+        ("mnist", {}),
+        ("mnist-ris", {}),
+        ("mixed-fleet", {"channel.estimate_error_db": 2.0}),
+        ("shelf", {"targets.accuracy": "best", "channel.online_fraction": 0.7}),
+    ],
 )
 def test_every_bit_equals_the_local_answer_however_often_it_is_asked(keys, preset, overrides):
     scenario, local = load_scenario(preset, overrides, seed=7), LocalEmulator()
@@ -75,6 +80,21 @@ def test_every_bit_equals_the_local_answer_however_often_it_is_asked(keys, prese
             assert_same(remote.channel(scenario, number, time_s), local.channel(scenario, number, time_s))
         for done in (work(0, 2, 3), work(), work(0, 2, 3)):
             assert_same(remote.charge(scenario, done), local.charge(scenario, done))
+
+
+def test_on_the_shelf_messages_take_the_air_in_turn_and_power_follows_the_table(keys):
+    both = np.ones(2)
+    plan = Decision(
+        np.arange(2), both, np.ones(2, int), np.array([0.6e9, 1.5e9]), both, 1e6 * both, both, 3.3e9
+    )
+    plan = replace(plan, steps=np.array([4, 4]), downlink_bits=2 * both, survey=True)
+    done = Work(plan, 0 * both, 0.6e9 * both, 1e5 * both, 0.2 * both, 0.01 * both, 1.0, 0.33e9, 0, 2.0)
+    with served(keys, load_scenario("mnist")) as (remote, _):
+        bill = remote.charge(load_scenario("shelf", {"devices.count": 3}), done)
+    latency_s = 0.01 + 2 * 0.2 + 1.0 + 2 * 0.1 + 0.1  # Round trip, downloads, slowest work, uploads, server.
+    assert bill.latency_s == pytest.approx(latency_s)
+    working_j, radios_j, server_j = 1.2 * 1.0 + 3.0 * 0.4, 2 * 0.5 * (0.2 + 0.1), 15 * 0.1
+    assert bill.energy_j == pytest.approx(working_j + radios_j + server_j + 3 * 2.7 * latency_s)
 
 
 def test_it_opens_only_the_files_of_its_own_scenario(keys, tmp_path):
