@@ -1,14 +1,18 @@
-"""The settings in words, from the scenario model: the file that `init` writes, and the reference page."""
+"""The code in words: the scenario file that `init` writes, and the manual's generated tables."""
 
+import ast
+import inspect
 import sys
 import textwrap
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from joulefl.core.loader import load_scenario, read_settings
+from joulefl.core.records import Decision, Feedback, Observation
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.base import Section
 from joulefl.core.settings.changes import Change
@@ -79,7 +83,33 @@ def reference_page() -> str:
     return "\n".join(lines)
 
 
+def _fields(record: type) -> Iterator[tuple[str, str, str]]:
+    """Yield the name, the type and the docstring of each field of a dataclass."""
+    (definition,) = ast.parse(inspect.getsource(record)).body
+    for field, after in pairwise([*ast.iter_child_nodes(definition), None]):
+        if isinstance(field, ast.AnnAssign):
+            meaning = ast.literal_eval(after.value) if isinstance(after, ast.Expr) else ""
+            yield ast.unparse(field.target), ast.unparse(field.annotation), " ".join(meaning.split())
+
+
+def record_tables() -> str:
+    """Return the tables that end docs/extending.md: what a policy is told, and what it answers."""
+    lines = []
+    for record in (Observation, Decision, Feedback):
+        lines += [f"### `{record.__name__}`", "", inspect.getdoc(record) or "", ""]
+        lines += ["| Field | Type | Meaning |", "| --- | --- | --- |"]
+        for name, kind, meaning in _fields(record):
+            lines.append(f"| `{name}` | `{kind.replace(' | None', '` or `None')}` | {meaning} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+#: What makes the end of each page, from its first heading on.
+GENERATED = {"settings.md": reference_page, "extending.md": record_tables}
+
+
 if __name__ == "__main__":
-    page = Path(sys.argv[1])
-    introduction = page.read_text(encoding="utf-8").partition("## `[")[0]
-    page.write_text(introduction + reference_page(), encoding="utf-8")
+    for page in map(Path, sys.argv[1:]):
+        tables = GENERATED[page.name]()
+        introduction = page.read_text(encoding="utf-8").partition(tables.partition("\n")[0])[0]
+        page.write_text(introduction + tables, encoding="utf-8")

@@ -71,11 +71,15 @@ class Observation:
     """What a policy knows when it plans a round. Arrays are over the fleet."""
 
     round: int
+    """Its number, from 1."""
     time_s: float
+    """The run's time at its start."""
     targets: Targets
     """The targets now in force, which may differ from the scenario's first ones."""
     online: Bools
+    """Who may be chosen: those in reach that have data, and energy to spend."""
     gain: Floats
+    """Each uplink's linear power gain, as estimated and less any fade margin."""
     delay_s: Floats
     """Time that a device loses whatever it is asked, if it alone is chosen: the round trip, and the model's
     way down at the default width."""
@@ -106,14 +110,19 @@ class Decision:
     devices: Ints
     """Indices into the fleet, ascending. It may be empty."""
     bits: Floats
+    """Bits a weight on the way up: a width that the codec has."""
     batch: Ints
     """Samples in each local step."""
     freq_hz: Floats
+    """Each device's clock: one that it has."""
     bandwidth_hz: Floats
+    """Each device's part of `channel.bandwidth_hz`. Wi-Fi ignores it."""
     rate_bps: Floats
+    """Each upload's rate, at most `Problem.max_rate_bps`. On the radio it sets the transmit power."""
     weight: Floats
     """Each gradient's share of the mean, up to a common factor."""
     server_freq_hz: float
+    """The server's clock."""
     steps: Ints | None = None
     """Local steps. None leaves them to `task.local_steps`."""
     downlink_bits: Floats | None = None
@@ -221,8 +230,9 @@ class Feedback:
     """What a policy learns once its round is over. Arrays are over the chosen."""
 
     latency_s: float
+    """The round's length, with any test in it."""
     energy_j: float
-    """Both are of the whole round, with any test in it."""
+    """Its whole bill."""
     delivered: Bools
     """Whose gradient reached the model."""
     loss_rms: Floats
