@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from gradients import gradient_of
 from paper_bench import drive, problem_of
 from safetensors.numpy import load_file
 from scipy.linalg import solve_discrete_lyapunov
@@ -128,7 +129,7 @@ def test_the_fedavg_form_equals_the_gradient_form_when_nothing_is_quantized(tmp_
     trainer, weights = LmsTrainer(load_scenario("lms", plain)), np.zeros(20, np.float32)
     for line in results[0].rounds:
         chosen = [int(device["name"].removeprefix("device-")) - 1 for device in line["devices"]]
-        gradients = [trainer.train(weights, device, line["round"], 1, 0).gradient for device in chosen]
+        gradients = [gradient_of(trainer, weights, device, line["round"], 1) for device in chosen]
         weights = np.mean(
             [weights - step * len(chosen) * gradient for gradient in gradients], axis=0
         )  # (3), (4)

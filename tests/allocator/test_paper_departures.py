@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from gradients import gradient_of
 from paper_bench import drive, problem_of
 from safetensors.numpy import load_file
 
@@ -13,7 +14,7 @@ from joulefl.tasks import make_trainer
 
 def test_the_fixed_range_drowns_a_cnn_gradient_and_a_fitted_one_does_not():
     trainer = make_trainer(load_scenario("mnist"))
-    gradient = trainer.train(trainer.initial_values(), 0, 1, 7, 0).gradient
+    gradient = gradient_of(trainer, trainer.initial_values(), 0, 1, 7, 0)
     errors = []
     for fixed in ({"codec.range": 25}, {}):
         codec = make_codec(

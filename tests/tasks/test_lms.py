@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+from gradients import gradient_of
 
+from joulefl.client.local_steps import local_sgd
 from joulefl.core.loader import load_scenario
+from joulefl.core.settings.task import TaskSettings
 from joulefl.tasks import make_trainer
 
 
@@ -17,7 +20,7 @@ def test_gradients_have_the_stated_hessian_and_noise(batch):
     optimum, offset = trainer.optimum(1).astype(np.float32), np.float32([0.5, 0, -0.25])
 
     def gradients(values):
-        return np.array([trainer.train(values, 2, t, batch, 0).gradient for t in range(draws)])
+        return np.array([gradient_of(trainer, values, 2, t, batch) for t in range(draws)])
 
     away = gradients(optimum + offset)
     error = away.mean(axis=0) - trainer.curvature.hessians[2] @ offset
@@ -31,7 +34,7 @@ def test_sgd_settles_at_the_deviation_of_equation_13():
     trainer, step = lms(**{"devices.count": 3}), 0.002
     values, deviations = trainer.initial_values(), []
     for t in range(1, 6000):
-        values = values - step * sum(trainer.train(values, i, t, 1, t).gradient for i in range(3))
+        values = values - step * sum(gradient_of(trainer, values, i, t, 1, t) for i in range(3))
         deviations.append(10 ** (trainer.test(values, t, None).value / 10))
     hessian, noise = trainer.curvature.hessians.sum(0), trainer.curvature.noise_covariances.sum(0)
     assert np.mean(deviations[1500:]) == pytest.approx(
@@ -53,15 +56,17 @@ def test_the_optimum_jumps_by_the_given_distance():
 def test_a_draw_depends_on_its_arguments_alone():
     used, fresh = lms(), lms()
     values = used.initial_values()
-    others = [used.train(values, *draw, 3, 0).gradient for draw in ((1, 5), (0, 6))]
-    gradient = used.train(values, 0, 5, 3, 0).gradient
-    assert np.array_equal(gradient, fresh.train(values, 0, 5, 3, 0).gradient)
+    others = [gradient_of(used, values, *draw, 3) for draw in ((1, 5), (0, 6))]
+    gradient = gradient_of(used, values, 0, 5, 3, 0)
+    assert np.array_equal(gradient, gradient_of(fresh, values, 0, 5, 3, 0))
     assert not any(np.array_equal(gradient, other) for other in others)
 
 
 def test_local_steps_give_the_mean_gradient_along_their_path():
     steps, rate = 5, 0.2
-    trainer = lms(**{"task.local_steps": steps, "task.local_learning_rate": rate})
-    gradient = trainer.train(trainer.initial_values(), 0, 1, 4000, 0).gradient
+    trainer = lms()
+    task = TaskSettings(local_learning_rate=rate)
+    with trainer.training(trainer.initial_values(), 0, 1, 0) as session:
+        gradient = local_sgd(session, session.gradient(4000), 4000, steps, task, None)
     expected = -trainer.optimum(1) * (1 - (1 - rate) ** steps) / (rate * steps)
     assert np.linalg.norm(gradient - expected) < 3 * np.sqrt(21 / 4000 / steps)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gradients import gradient_of
 
 import joulefl
 from joulefl.client.app import Local, make_client_app
@@ -50,13 +51,17 @@ def test_an_awkward_model_trains_and_loads(tmp_path, batch):
 def test_chance_is_keyed_by_device_and_round_and_spares_the_callers_generator(name):
     one, other = make_trainer(scenario(name)), make_trainer(scenario(name))
     values, state = one.initial_values(), torch.get_rng_state()
-    first = one.train(values, 0, 1, 8, 0)
-    assert not np.array_equal(first.gradient, other.train(values, 1, 1, 8, 0).gradient)
+
+    def trained(trainer):
+        with trainer.training(values, 0, 1, 0) as session:
+            return np.concatenate([session.gradient(8), session.buffers()])
+
+    first = trained(one)
+    assert not np.array_equal(gradient_of(one, values, 0, 1, 8), gradient_of(other, values, 1, 1, 8))
     assert other.validate(values, 4) == one.validate(values, 4)
     assert torch.equal(state, torch.get_rng_state())
     torch.rand(1)
-    again = other.train(values, 0, 1, 8, 0)
-    assert np.array_equal(first.gradient, again.gradient) and np.array_equal(first.buffers, again.buffers)
+    assert np.array_equal(first, trained(other))
 
 
 def test_a_regression_finds_its_coefficients_on_uneven_shards(tmp_path):
@@ -106,9 +111,11 @@ def test_a_device_validates_and_tests_on_samples_that_it_never_trains_on(folders
     settings = {"task.data_dir": folders[0].parent, "evaluation.source": "training"}
     trainer = make_trainer(scenario("on_devices", settings))
     values, scored = trainer.initial_values(), load_object(f"{TASKS}:SCORED")
-    trainer.train(values, 1, 1, 1000, 0)
-    trainer.score_on_device(values, 1, 1, 1000, test=False)
-    trainer.score_on_device(values, 1, 1, 1000, test=True)
+    with trainer.training(values, 1, 1, 0) as session:
+        session.gradient(1000)
+        assert session.tally.samples == 1000
+    for part in ("validation", "test"):
+        trainer.tally(values, 1, 1, part, 1000)
     assert sum(map(len, scored[-3:])) == 50 and len(scored[-3]) == trainer.samples(1)
     assert set.union(*scored[-3:]) == set(range(1000, 1050))
 

@@ -5,7 +5,6 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from numpy.typing import NDArray
@@ -25,16 +24,6 @@ _SUM = struct.Struct("<d")
 
 class UnreadableDataError(PluginError):
     """A device could not read its data. A file may be half written, so a later try may succeed."""
-
-
-@dataclass(frozen=True)
-class Update:
-    """What a device's samples say about a model."""
-
-    gradient: Vector
-    buffers: Vector
-    loss_rms: float
-    metric: float
 
 
 class Session(ABC):
@@ -98,14 +87,6 @@ class Trainer(ABC):
     """False if all data stays on the devices, which then also validate and test."""
 
     @property
-    def metric_name(self) -> str:
-        return self.metric.key
-
-    @property
-    def ceiling(self) -> float | None:
-        return self.metric.ceiling
-
-    @property
     def identity(self) -> dict[str, str]:
         """A digest of each part of the task, for `joulefl.core.identity.require_same_task`."""
         return {"model": self.layout.signature}
@@ -127,27 +108,15 @@ class Trainer(ABC):
         """Return the sizes of a device's own validation and test data."""
         return 0, 0
 
+    @abstractmethod
     def training(
         self, values: Vector, device: int, round_number: int, model_steps: int, sample_losses: bool = False
     ) -> AbstractContextManager[Session]:
         """Start to train from `values`, a model that has taken `model_steps` steps."""
-        raise NotImplementedError
 
     def tally(self, values: Vector, device: int, round_number: int, part: HeldOut, most: int | None) -> Tally:
         """Score at most `most` of a device's held-out samples, or all. The round decides which."""
         raise NotImplementedError
-
-    @abstractmethod
-    def train(self, values: Vector, device: int, round_number: int, batch: int, model_steps: int) -> Update:
-        """Take `task.local_steps` batches from the device's data."""
-
-    def score_on_device(
-        self, values: Vector, device: int, round_number: int, samples: int, test: bool
-    ) -> Score:
-        score = self.score(
-            self.tally(values, device, round_number, "test" if test else "validation", samples)
-        )
-        return Score(0.0, 0) if test and not math.isfinite(score.value) else score
 
     def twins(self, most: int) -> list["Trainer"]:
         """Return at most `most` trainers that give the same results, each in a thread of its own."""

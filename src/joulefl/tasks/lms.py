@@ -12,7 +12,7 @@ from joulefl.core.metric import MSD
 from joulefl.core.records import Curvature, Floats, Layout, Score, Tally, Vector
 from joulefl.core.rng import generator, key
 from joulefl.core.scenario import Scenario
-from joulefl.tasks.base import HeldOut, Session, Tensors, Trainer, Update, mean_tally
+from joulefl.tasks.base import HeldOut, Session, Tensors, Trainer, mean_tally
 
 #: The most entries in the devices' Hessians together. A larger task has no `curvature`.
 MAX_CURVATURE_ENTRIES = 20_000_000
@@ -70,16 +70,6 @@ class LmsTrainer(Trainer):
         self._random.bit_generator.state = self._random_state
         stds = math.sqrt(self._task.lms.input_variance), math.sqrt(self.noise_variances[device])
         return nullcontext(_LmsSession(values - self.optimum(round_number), self._random, *stds))
-
-    def train(self, values: Vector, device: int, round_number: int, batch: int, model_steps: int) -> Update:
-        with self.training(values, device, round_number, model_steps) as session:
-            total = last = session.gradient(batch)
-            for _ in range(1, steps := self._task.local_steps or 1):
-                session.move(np.float32(-self._task.local_learning_rate) * last)
-                total = total + (last := session.gradient(batch))
-            return Update(
-                total / steps, _NO_BUFFERS, session.loss_rms, self.test(values, round_number, None).value
-            )
 
     def tally(self, values: Vector, device: int, round_number: int, part: HeldOut, most: int | None) -> Tally:
         return mean_tally(_decibels(values - self.optimum(round_number)), 1)

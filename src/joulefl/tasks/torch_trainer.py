@@ -14,7 +14,7 @@ from joulefl.core import rng
 from joulefl.core.errors import InputError
 from joulefl.core.records import Curvature, Score, Tally, Vector
 from joulefl.core.scenario import Scenario
-from joulefl.tasks.base import HeldOut, Session, Tensors, Trainer, Update, mean_tally
+from joulefl.tasks.base import HeldOut, Session, Tensors, Trainer, mean_tally
 from joulefl.tasks.batches import Part
 from joulefl.tasks.digests import model_identity
 from joulefl.tasks.factory import code_identity, seeded
@@ -160,20 +160,6 @@ class TorchTrainer(Trainer):
                 self._batch_tally,
                 stack,
             )
-
-    def train(self, values: Vector, device: int, round_number: int, batch: int, model_steps: int) -> Update:
-        settings, oort = self._scenario.task, self._scenario.policy.name == "oort"
-        with self.training(values, device, round_number, model_steps, oort) as session:
-            total = last = session.gradient(batch)
-            for _ in range(1, settings.local_steps or 1):
-                session.move(np.float32(-settings.local_learning_rate) * last)
-                total = total + (last := session.gradient(batch))
-            metric = (
-                self.score(session.tally).value
-                if self._scenario.evaluation.source == "training"
-                else math.nan
-            )
-            return Update(total / (settings.local_steps or 1), session.buffers(), session.loss_rms, metric)
 
     def _batch_tally(self, batch: Scored, samples: int) -> Tally:
         """A model may return something else in training than the metric reads. Then there is no estimate."""
