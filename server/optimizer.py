@@ -74,6 +74,8 @@ def make_chain(scenario: Scenario, layout: Layout, first_weights: Vector) -> lis
         return [
             lambda vector, context: np.float32(-settings.rate * settings.schedule(context.steps)) * vector
         ]
+    if settings.shaped:
+        return _shaped(Shaping(layout, first_weights), partial(_torch_step, settings))
     return [partial(_torch_step, settings)]
 
 
@@ -87,6 +89,14 @@ def norm(vector: Vector) -> float:
     """It is infinite for values whose squares would overflow inside the optimizer."""
     with np.errstate(over="ignore", invalid="ignore"):  # einsum, unlike @, wakes no BLAS threads.
         return math.sqrt(np.einsum("i,i", vector, vector))
+
+
+def _shaped(shaping: Shaping, link: Transform) -> list[Transform]:
+    return [
+        lambda gradient, _: shaping.precondition(gradient.copy()),
+        link,
+        lambda step, _: shaping.scale(shaping.orthogonalise(step)),
+    ]
 
 
 def _muon(settings: Optimizer, shaping: Shaping) -> list[Transform]:

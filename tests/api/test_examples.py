@@ -35,9 +35,8 @@ def test_the_sensors_learn_from_their_own_files(tmp_path):
 def test_a_codec_and_a_channel_of_your_own_carry_a_run():
     plugins = {"codec.name": "random_k.py:RandomK", "channel.model": "two_rays.py:TwoRays"}
     overrides = {key: f"{EXAMPLES}/plugins/{path}" for key, path in plugins.items()}
-    lines = joulefl.run(
-        overrides=overrides | {"run.rounds": 2, "evaluation.test_samples": 8, "codec.charge_headers": False}
-    ).rounds
+    overrides |= {"policy.name": "fixed", "codec.charge_headers": False}
+    lines = joulefl.run(overrides=overrides | {"run.rounds": 2, "evaluation.test_samples": 8}).rounds
     devices = [device for line in lines for device in line["devices"]]
     assert devices and not any(device.get("failure") for device in devices)
     assert all(0 <= d["payload_bits"] - 108_842 * d["bits"] < 32 * 169 for d in devices)

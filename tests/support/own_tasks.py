@@ -55,6 +55,10 @@ def awkward():
     return classify(Awkward, cycles_per_sample=1e7)
 
 
+def awkward_one_by_one():
+    return classify(Awkward, cycles_per_sample=1e7, min_batch=1)
+
+
 class Noisy(Dataset):
     """A dict of float64 inputs, augmented by NumPy's and Python's generators."""
 

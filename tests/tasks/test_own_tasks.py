@@ -26,13 +26,14 @@ def scenario(name, overrides=None):
     return load_scenario("mnist", SMALL | {"task.factory": f"{TASKS}:{name}"} | (overrides or {}))
 
 
-@pytest.mark.parametrize("batch", [1, 16])
-def test_an_awkward_model_trains_and_loads(tmp_path, batch):
-    settings = scenario("awkward", {"policy.plan.batch": batch, "run.rounds": 100})
+@pytest.mark.parametrize(("task", "batch"), [("awkward", 32), ("awkward_one_by_one", 1)])
+def test_an_awkward_model_trains_and_loads(tmp_path, task, batch):
+    settings = scenario(task, {"policy.plan.batch": 1, "run.rounds": 100})
     result = joulefl.run(settings, out=tmp_path / "run", report=False)
     assert result.summary["test_accuracy"] >= 0.9
+    assert {work["batch"] for line in result.rounds for work in line["devices"]} == {batch}
 
-    model, trainer = joulefl.load_model(tmp_path / "run", f"{TASKS}:awkward"), make_trainer(settings)
+    model, trainer = joulefl.load_model(tmp_path / "run", f"{TASKS}:{task}"), make_trainer(settings)
     before, after = trainer.export(trainer.initial_values(), 0), model.state_dict()
     unchanged = {name for name in after if np.array_equal(before[name], after[name])}
     fixed = {"frozen.weight", "frozen.bias", "unused.weight", "unused.bias", "order", "key", "mask"}
@@ -189,7 +190,7 @@ def make():
         (", torch.ones(40, 1)", "", 12, "should be a pair"),
         ("train=data", "train=torch.utils.data.DataLoader(data)", 12, "not DataLoader"),
         (", test=data", "", 12, "give train and test"),
-        ("forward(inputs)", "forward(inputs) * (1 // (len(inputs) - 5))", 5, "batch of 5"),
+        ("forward(inputs)", "forward(inputs) * (len(inputs) != 5 or 1 // 0)", 5, "batch of 5"),
     ],
 )
 def test_a_mistake_is_reported_at_its_line(tmp_path, right, wrong, line, words):

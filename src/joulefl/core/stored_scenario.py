@@ -44,6 +44,8 @@ def from_format_1(settings: Table) -> Table:
     )
     if old.get("task.factory"):
         added |= {"task.hold_out": "shuffled", "task.mean_over_devices": True}
+    if old.get("optimizer.name") in ("adam", "adagrad") and old.get("optimizer.fan_in_power"):
+        added["optimizer.shaped"] = True
     if old.get("policy.name") == "fedavg":
         old.pop("policy.plan.devices", None)  # It took them all, whatever this said.
     known = Scenario().settings().keys()

@@ -39,6 +39,8 @@ class Optimizer(Section):
     reference_samples: Annotated[int, Field(ge=0)] = 0
     """Under adam and adagrad, learning_rate is that of a round of this many samples, and grows with their
     square root. 0 gives every round the same."""
+    shaped: bool = False
+    """Under adam, adagrad and momentum, shape each layer's gradient and step as muon does."""
     average: Decay = 0.98
     """The model that is scored is a running average of the weights with this decay. 0 turns it off."""
     combine: Annotated[Literal["mean", "equal", "sum"], Folded] = "mean"
