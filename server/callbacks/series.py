@@ -2,16 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from heapq import nsmallest
 from itertools import islice
 
 import numpy as np
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Metric,
-    Summary,
-)
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, Summary
 
 from joulefl.core.metric import MSD
 from joulefl.server.callbacks.base import Status
@@ -171,8 +166,8 @@ class Series:
         self._set_score("estimate", record.estimate, "validation")
         if record.score is not None:
             self._coverage.set(1.0 if record.test_coverage is None else record.test_coverage)
-        if scores := getattr(record, "device_scores", None):
-            _replace(self._device_score, scores)
+        if record.device_scores:
+            _replace(self._device_score, record.device_scores)
         self._add_devices(record)
 
     def finish(self, summary: records.Summary) -> None:
@@ -227,8 +222,9 @@ class Series:
     def collect(self) -> list[Metric]:
         """Bring up to date what is too costly to set in each round, and return every series."""
         self.connected = self.status.connected() & (not self.finished)
-        _replace(self._charge, self._charge_j)
-        _replace(self._charge_share, self._batteries.shares(self._charge_j))
+        shares = self._batteries.shares(self._charge_j)
+        for gauge, charges in ((self._charge, self._charge_j), (self._charge_share, shares)):
+            _replace(gauge, dict(nsmallest(MAX_DEVICES, charges.items(), key=lambda item: item[1])))
         return list(self.registry.collect())
 
 

@@ -16,13 +16,13 @@ _WHY_STOPPED = {
 }
 
 
-def three_digits(value: float, like: float | None = None) -> str:
-    """Write a number to its third digit, or to that of `like`.
+def three_digits(value: float) -> str:
+    """Write a number to its third digit, or as a whole number if it has more.
 
-    >>> three_digits(1234.5), three_digits(0.5), three_digits(2.614, like=10)
-    ('1,234', '0.500', '2.6')
+    >>> three_digits(1234.5), three_digits(0.5)
+    ('1,234', '0.500')
     """
-    exponent = int(f"{value if like is None else like:.2e}".partition("e")[2])
+    exponent = int(f"{value:.2e}".partition("e")[2])
     return format(value, f",.{max(0, 2 - exponent)}f" if exponent > -5 else ".2e")
 
 
