@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -52,4 +53,6 @@ def test_the_default_job_reaches_90_percent(tmp_path):
     assert summary["test_accuracy"] >= 0.9
     assert summary["mean_latency_s"] <= 0.05 * 1.05
     assert (folder / "report.html").exists()
+    (joules,) = re.findall(r"([\d.]+) J\b", result.stdout)  # One total, and it is the whole bill.
+    assert float(joules) == pytest.approx(sum(summary["parts_j"].values()), rel=0.005)
     assert "Reached the target" in result.stdout

@@ -3,6 +3,7 @@
 import csv
 import json
 
+import blobs
 import pytest
 from filelock import FileLock
 from typer.testing import CliRunner
@@ -16,6 +17,7 @@ from joulefl.lab.report import write_report
 from joulefl.lab.sweep import compare, sweep
 from joulefl.lab.sweep.plan import make_plan, parse_grid
 from joulefl.server.runs.folder import read_lines, read_scenario, read_summary
+from joulefl.server.runs.record import PARTS
 
 LIGHT = {"task.dataset": "lms", "optimizer.name": "sgd", "optimizer.learning_rate": 0.1, "run.rounds": 12}
 
@@ -75,6 +77,7 @@ def test_compare_pairs_the_seeds_and_hides_no_miss(tmp_path):
     assert read_summary(tmp_path / "fixed/6") == alone[1]
     row = records(tmp_path / "results.csv")[0]
     assert float(row["energy_j"]) == pytest.approx((alone[0]["energy_j"] + alone[1]["energy_j"]) / 2)
+    assert sum(float(row[f"parts_j.{part}"]) for part in PARTS) == pytest.approx(float(row["energy_j"]))
     assert [run["reached"] for run in records(tmp_path / "runs.csv")] == ["False"] * 4
     assert "Energy against time" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
@@ -93,7 +96,7 @@ def test_a_sweep_runs_the_whole_grid(tmp_path):
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_runs_that_never_evaluate_get_no_learning_curves(tmp_path):
     light(["fixed", "fedavg"], tmp_path, seeds=[0], evaluation__every_rounds=0)
-    assert "MSD against energy" not in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "msd_db against energy" not in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_finished_runs_are_kept_and_others_go_on(tmp_path):
@@ -116,6 +119,8 @@ def test_a_changed_scenario_is_refused_and_nothing_is_touched(tmp_path):
     for seeds, change, key in (
         ((0, 1), {"devices__count": 5}, "devices.count"),
         ((7, 8), {"devices__count": 5}, "devices.count"),
+        ((0, 1), {"policy__options__new": 1}, "policy.options.new"),
+        ((0, 1), {"targets__msd_db": -1}, "targets.msd_db"),
         ((0, 1), {"run__rounds": 5}, "run.rounds"),
         ((0, 1), {"run__stop_at_target": False}, "run.stop_at_target"),
     ):
@@ -126,6 +131,32 @@ def test_a_changed_scenario_is_refused_and_nothing_is_touched(tmp_path):
     with pytest.raises(InputError, match="not empty"):
         light(["fixed"], tmp_path / "fixed/0")
     assert contents(tmp_path) == before
+
+
+def test_an_edited_plug_in_never_gets_the_old_results(tmp_path, plugin):
+    light([f"{plugin}:Mine"], tmp_path / "out", seeds=[0])
+    plugin.write_text(PLUGIN.replace("pass", "queues = ()"))
+    for seeds in ([0], [1]):
+        with pytest.raises(InputError, match="policy's code"):
+            light([f"{plugin}:Mine"], tmp_path / "out", seeds)
+
+
+def test_other_data_never_gets_the_old_results(tmp_path):
+    def on(folder, seeds=(0,)):
+        settings = blobs.settings(tmp_path / folder, devices=2) | {"run.rounds": 2}
+        (tmp_path / folder / "device-1" / "readings").touch()
+        return compare("shelf", ["fixed"], out=tmp_path / "out", seeds=seeds, overrides=settings, jobs=1)
+
+    first = on("a").rows[0].summaries
+    blobs.settings(tmp_path / "b")
+    (tmp_path / "b/device-1/readings").write_text("other")
+    with pytest.raises(InputError, match="devices' own data"):
+        on("b")
+    assert on("moved").rows[0].summaries == first
+    (tmp_path / "a/device-1/readings").write_text("grown")
+    for seeds in ([0], [1]):
+        with pytest.raises(InputError, match="devices' own data"):
+            on("a", seeds)
 
 
 def test_a_users_policy_and_one_that_fails(tmp_path, plugin):
@@ -162,6 +193,9 @@ def test_text_is_no_formula_and_no_path(tmp_path):
         ("compare --policies joule --seeds 100000000000000000000", "the limit is"),
         ("compare --policies joule --first-seed -1", "run.seed"),
         ("compare --policies joule --jobs 0", "--jobs"),
+        ("compare --policies joule --label paper=Theirs", "for one of joule"),
+        ("compare --policies joule --label joule", "NAME=TEXT"),
+        ("compare --policies joule,paper --label joule=paper", "the same name"),
         ("sweep --vary devices.count", "key=a,b,c"),
         ("sweep --vary devices.cuont=1,2", "Did you mean devices.count"),
         ("sweep --vary devices.count=3,0", "devices.count = 0"),

@@ -35,11 +35,7 @@ class Mean:
             return "–"
         if self.low is None or self.high is None:
             return three_digits(self.value)
-        # An end far below the mean gets the digits that keep it from reading as zero.
-        low, high = (
-            three_digits(end, like=min(abs(self.value), 10 * abs(end))) for end in (self.low, self.high)
-        )
-        return f"{three_digits(self.value)} [{low}, {high}]"
+        return f"{three_digits(self.value)} [{three_digits(self.low)}, {three_digits(self.high)}]"
 
 
 def _margin(values: Sequence[float]) -> float:
@@ -54,7 +50,7 @@ def mean_of(values: Iterable[float | None]) -> Mean:
     which is the same interval for log m by the delta method: close to m ± d for small d, and never below 0.
 
     >>> print(mean_of([2.4, 2.6, 2.8]), "and", mean_of([1.9, 3.4]))
-    2.60 [2.15, 3.15] and 2.65 [0.073, 96.62]
+    2.60 [2.15, 3.15] and 2.65 [0.0727, 96.6]
     """
     known = [float(value) for value in values if value is not None]
     if len(known) < 2:

@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike, NDArray
 
 from joulefl.core.metric import Metric
+from joulefl.core.scenario import Scenario
 from joulefl.lab.plot_style import COLOURS, GREY, INK, LIMIT, PART_COLOURS, metric_label, with_unit
 from joulefl.lab.report.digest import MAX_ROWS, Digest, Score
 from joulefl.lab.report.page import Chart, chart, new_axes
@@ -19,13 +20,15 @@ from joulefl.server.runs.record import PARTS
 _MAX_NAMED_ROWS = 30
 _MAX_QUEUES, _QUEUES_IN_A_ROW = 8, 4
 _NAMED_BATTERIES = 3
+#: What each queue of the built-in policies keeps to.
+_QUEUE_MEANINGS = {"Z": "latency", "Q": "accuracy", "Y": "pace", "F": "fair shares", "B": "batteries"}
 
 
-def run_charts(digest: Digest, metric: Metric, within_s: float) -> Iterator[Chart]:
+def run_charts(digest: Digest, metric: Metric, scenario: Scenario) -> Iterator[Chart]:
     """Yield each chart for which the run has data."""
     worked = digest.total("worked_rounds")
     if digest.scores:
-        yield _against_time(digest, metric, within_s)
+        yield _against_time(digest, metric, scenario.targets.within_s)
         yield _against_energy(digest, metric)
     if digest.spans:
         yield _power(digest)
@@ -37,7 +40,7 @@ def run_charts(digest: Digest, metric: Metric, within_s: float) -> Iterator[Char
     if any(usage.metered for usage in digest.devices.values()):
         yield _measured(digest)
     if any(span.last.queues for span in digest.spans):
-        yield _queues(digest)
+        yield _queues(digest, {} if ":" in scenario.policy.name else _QUEUE_MEANINGS)
     if worked:
         yield _chosen(digest)
 
@@ -86,9 +89,14 @@ def _score_axes(x_label: str, x: Sequence[float], scores: Sequence[Score], metri
 
 def _against_time(digest: Digest, metric: Metric, within_s: float) -> Chart:
     axes = _score_axes("Time", [score.time_s for score in digest.scores], digest.scores, metric)
-    if estimates := [span.estimate for span in digest.spans if span.estimate]:
-        values = [estimate.value for estimate in estimates]
-        axes.plot([e.time_s for e in estimates], values, color=COLOURS[4], linewidth=1, label="Estimate")
+    estimates = [span.estimate for span in digest.spans if span.estimate]
+    validations = [span.validation for span in digest.spans if span.validation]
+    for label, scores, style in (
+        ("Estimate", estimates, {"color": COLOURS[4], "linewidth": 0.7}),
+        ("Validation", validations, {"color": COLOURS[2], "linewidth": 1, "marker": "."}),
+    ):
+        if scores:
+            axes.plot([s.time_s for s in scores], [s.value for s in scores], label=label, **style)
     targets = np.array([span.last.target for span in (digest.spans[0], *digest.spans)], float)
     if not np.isnan(targets).all():
         times_s = [0, *(span.last.time_s for span in digest.spans)]
@@ -164,7 +172,7 @@ def _taking_part(digest: Digest) -> Chart:
     return chart(axes, "Devices in each round", "")
 
 
-def _queues(digest: Digest) -> Chart:
+def _queues(digest: Digest, meanings: dict[str, str]) -> Chart:
     """Queues have units of their own, so each gets its own axes."""
     names = list(dict.fromkeys(name for span in digest.spans for name in span.last.queues))
     shown = names[:_MAX_QUEUES]
@@ -175,7 +183,8 @@ def _queues(digest: Digest) -> Chart:
         left, width = column / columns + 0.068, 1 / columns - 0.085
         axes = figure.add_axes((left, (rows - row - 0.78) / rows, width, 0.64 / rows), xlabel="Round")
         _along_rounds(axes, digest).locator_params(nbins=3, steps=[1, 2, 5, 10])
-        axes.set_title(_short(name, 24), loc="left", size="medium", y=1.0)
+        title = f"{name}: {meanings[name]}" if name in meanings else _short(name, 24)
+        axes.set_title(title, loc="left", size="medium", y=1.0)
         values = np.array([span.last.queues.get(name) for span in digest.spans], dtype=float)
         _steps(axes, digest, values, linewidth=1.2)
         axes.yaxis.set_major_formatter("{x:.4g}")

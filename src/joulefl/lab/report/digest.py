@@ -82,6 +82,7 @@ class Span:
     latency_min_s: float = math.inf
     latency_max_s: float = -math.inf
     score: Score | None = None
+    validation: Score | None = None
     estimate: Score | None = None
     charge_shares: dict[str, float] = field(default_factory=dict)
 
@@ -96,6 +97,7 @@ class Span:
             min(self.latency_min_s, later.latency_min_s),
             max(self.latency_max_s, later.latency_max_s),
             later.score or self.score,
+            later.validation or self.validation,
             later.estimate or self.estimate,
             later.charge_shares,
         )
@@ -192,7 +194,9 @@ class Digest:
         sums.online += line.online
         if (value := line.score) is not None:
             span.score = Score(line.time_s, self.energy_j, value, line.test_samples)
-            self.device_scores = getattr(line, "device_scores", None) or self.device_scores
+            self.device_scores = line.device_scores or self.device_scores
+        if line.validation is not None:
+            span.validation = Score(line.time_s, self.energy_j, line.validation)
         if line.estimate is not None:
             span.estimate = Score(line.time_s, self.energy_j, line.estimate)
         if line.devices:

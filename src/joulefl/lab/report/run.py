@@ -26,7 +26,7 @@ def write_run_report(folder: Path) -> Path:
     digest = Digest(folder, scenario.devices)
     metric = metric_of(stored) if stored else read_metric(folder) or _unnamed_metric(scenario)
     with styled():
-        charts = list(run_charts(digest, metric, scenario.targets.within_s))
+        charts = list(run_charts(digest, metric, scenario))
     last = digest.spans[-1] if digest.spans else None
     shares = last.charge_shares if last else {}
     warnings = wording.warnings_of(summary) if summary else _warnings_so_far(digest)

@@ -27,7 +27,7 @@ _METHOD = (
 
 def changes_the_problem(key: str) -> bool:
     """Return whether rows that differ in this setting solve different problems, or are billed differently."""
-    return key == "codec.charge_cycles" or not key.startswith(_METHOD)
+    return key.startswith("codec.charge_") or not key.startswith(_METHOD)
 
 
 @dataclass(frozen=True, eq=False)
