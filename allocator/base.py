@@ -95,7 +95,7 @@ class Problem:
 
     @cached_property
     def _device_cycles(self) -> tuple[Floats, ...]:
-        """Over the fleet: the cycles of a round, of a step, and of encoding and decoding a weight at 1 bit."""
+        """Over the fleet: the cycles of a round, a step, and encoding and decoding a weight at 1 bit."""
         devices, count = self.scenario.devices, len(self.fleet)
         if self.measured_cycles:  # They do not tell the parts apart.
             return self.measured_cycles[0], *np.zeros((3, count))
@@ -215,7 +215,7 @@ class Problem:
     # From a plan to its bill.
 
     def completed(self, plan: Decision) -> Decision:
-        """Return a plan with the steps and the downlink that it left open, and batches of `min_batch` or more."""
+        """Fill in the steps and the downlink that a plan left open, and raise batches to `min_batch`."""
         count = len(plan.devices)
         steps = np.full(count, self.local_steps) if plan.steps is None else plan.steps
         if self.scenario.optimizer.name == "muon" and steps.max(initial=1) > 1:

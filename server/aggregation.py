@@ -83,7 +83,7 @@ def aggregate(
     if combine != "sum":
         gradient /= total
     buffers = np.where(moved, buffers + moved / (buffer_share or 1), buffers).astype(np.float32)
-    steps = float(np.average(problem.completed(plan).steps, weights=shares * delivered))  # type: ignore[arg-type]
+    steps = float(np.average(np.asarray(plan.steps, float), weights=shares * delivered))
     return uploads, Update(gradient, buffers, int(plan.batch[delivered].sum()), steps, loss / total)
 
 
@@ -104,7 +104,7 @@ def _surveys(replies: dict[int, TrainReply]) -> dict[int, Survey]:
 def _buffer_changes(
     replies: Replies[TrainReply], buffers: Vector, failures: dict[int, str], guard: Guard
 ) -> dict[int, Vector]:
-    """Return how each device changed the buffers. Add to `failures` what shows without decoding a gradient."""
+    """Return how each device changed the buffers. Add to `failures` what shows before any decoding."""
     changes = {}
     for device, reply in sorted(replies.good.items()):
         if device in failures:

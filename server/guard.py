@@ -1,6 +1,6 @@
 """Bound what any one reply can do to the model, and name a device that keeps being unlike the rest.
 
-It guards against faults, such as a glitching sensor. A device that lies on purpose can stay within the bounds.
+It guards against faults, such as a glitching sensor. A device that lies can stay within the bounds.
 """
 
 import logging
@@ -43,7 +43,7 @@ class Guard:
 
     @property
     def suspect_names(self) -> list[str]:
-        return [self._names[device] for device in np.flatnonzero(self.suspects)]
+        return [self._names[device] for device in np.flatnonzero(self.suspects).tolist()]
 
     def introduce(self, device: int, kind: int, size: float) -> None:
         """Let a device's first reply serve the others as a peer, even in the round that it comes in."""

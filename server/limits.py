@@ -131,7 +131,7 @@ class _Harvest:
             times_s, self._watts = read_harvest(devices.harvest_w, devices.all_names)
         else:
             times_s, self._watts = np.zeros(1), cost.per_device(devices.harvest_w, devices.count)[None]
-        self.ever: Bools = self._watts.any(axis=0)
+        self.ever: Bools = self._watts.max(axis=0) > 0
         steps_s = np.diff(times_s)
         self._edges_s = np.append(times_s, times_s[-1] + (np.median(steps_s) if len(steps_s) else 1.0))
         earned_j = np.cumsum(self._watts * np.diff(self._edges_s)[:, None], axis=0)

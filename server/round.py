@@ -242,9 +242,7 @@ class Allocation:
         )
         self.state = self.policy.update(self._offer, plan, feedback, self.state)
         record.queues = {name: float(self.state[name]) for name in self.policy.queues}
-        self.totals.device_samples[plan.devices] += (
-            uploads.delivered * plan.batch * (plan.steps + plan.survey)
-        )
+        self.totals.device_samples[plan.devices] += uploads.delivered * plan.samples
         clock_share = float(np.sum(plan.freq_hz / self.problem.fleet.freq_max_hz[plan.devices]))
         self.totals.add(record, scores.met_target, clock_share)
         self._charges, self._busy_s, self._waited_s, self._idle_j, self._worked_j = [], 0.0, 0.0, 0.0, 0.0

@@ -119,6 +119,11 @@ class JouleStrategy(Strategy):
     def finished(self) -> bool:
         return self.judge.stopped is not None
 
+    @property
+    def totals(self) -> Totals:
+        """The rounds, seconds, joules and bytes so far."""
+        return self.allocation.totals
+
     def play(self, grid: Grid) -> Iterator[Round]:
         """Yield each round's record, until the run stops."""
         wanted = self.scenario.devices.count

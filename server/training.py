@@ -123,7 +123,7 @@ class Training:
         return uploads
 
     def _loss_weights(self) -> Floats:
-        """Return, over the fleet, the mean weight of a device's samples in the loss over that of all samples."""
+        """Return each device's mean sample weight in the loss, over the mean of all samples."""
         own, samples = self._roster.sample_weights, self._allocation.problem.samples
         mean = own @ samples / max(samples.sum(), 1)
         return own / mean if mean else np.ones(len(own))

@@ -134,6 +134,12 @@ class Decision:
     def most_steps(self) -> int:
         return 1 if self.steps is None else int(self.steps.max(initial=1))
 
+    @property
+    def samples(self) -> Ints:
+        """Those that each device trains on, once the steps are filled in."""
+        assert self.steps is not None
+        return self.batch * (self.steps + self.survey)
+
 
 @dataclass(frozen=True)
 class Exchange:
@@ -238,7 +244,7 @@ class Feedback:
     loss_rms: Floats
     """The root mean square of each device's losses on its samples; NaN if it delivered nothing."""
     estimate: Score | None = None
-    """The task's metric on training batches or validation data, in the rounds that have it. Never the test's."""
+    """The metric on training batches or validation data, in rounds that have it. Never the test's."""
     surveys: dict[int, Survey] = field(default_factory=dict)
     """By position among the chosen, if the plan asked for them."""
     met: bool | None = None
@@ -257,7 +263,7 @@ class Layout:
     """What the module says each trainable tensor is: linear, convolution, recurrent, attention, embedding,
     norm or bias. A tensor that it says nothing of is absent."""
     maps: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """For a linear layer's weight whose input is a stack of feature maps, flattened: their height and width."""
+    """For a linear layer's weight whose input is flattened feature maps: their height and width."""
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:

@@ -66,7 +66,7 @@ def rehearse(
         plan = rounds.plan(np.ones(count, bool))
         delivered = (plan.devices + number) % (lose_one_in or np.inf) > 0
         rounds.charge(problem.exchange(plan))
-        samples += step_worth(float(np.sum(delivered * plan.batch * plan.steps * sample_worth(plan.bits))))
+        samples += step_worth(float(np.sum(delivered * plan.samples * sample_worth(plan.bits))))
         accuracy, estimate = curve(samples, number), None
         if every and number % every == 0:
             right = rng.generator(scenario.run.seed, "rehearsal", number).binomial(size, accuracy)
