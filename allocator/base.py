@@ -59,8 +59,6 @@ class Problem:
     """The server's, for its passes over the weights in each step."""
     shaping_cycles: float = 0.0
     """For shaping one step: on the server or, with local steps, on the devices."""
-    measured_cycles: tuple[Floats, float] | None = None
-    """On a real network: each device's cycles a round whatever its batch, and the server's a gradient."""
 
     @property
     def ceiling(self) -> float | None:
@@ -97,8 +95,6 @@ class Problem:
     def _device_cycles(self) -> tuple[Floats, ...]:
         """Over the fleet: the cycles of a round, a step, and encoding and decoding a weight at 1 bit."""
         devices, count = self.scenario.devices, len(self.fleet)
-        if self.measured_cycles:  # They do not tell the parts apart.
-            return self.measured_cycles[0], *np.zeros((3, count))
         settings = (
             devices.cycles_per_round,
             devices.cycles_per_step,
@@ -132,8 +128,7 @@ class Problem:
         per_round, per_step = (cycles[devices] for cycles in self._device_cycles[:2])
         steps = self.local_steps if steps is None else steps
         training = per_round + (steps + survey) * (per_step + batch * self.cycles_per_sample[devices])
-        if not self.measured_cycles:
-            training = training + (steps > 1) * steps * self.shaping_cycles + survey * self._survey_cycles
+        training = training + (steps > 1) * steps * self.shaping_cycles + survey * self._survey_cycles
         width = self.downlink_width if downlink_bits is None else downlink_bits
         return training + self.codec_cycles(devices, bits, width)
 
@@ -149,13 +144,11 @@ class Problem:
     def send_cycles(self, downlink_bits: Any) -> Any:
         """Return the server's cycles for encoding one device's copy of the model."""
         codec = self.scenario.codec
-        charged = codec.charge_cycles and codec.charge_downlink and not self.measured_cycles
+        charged = codec.charge_cycles and codec.charge_downlink
         return charged * self.deltas.encode_cycles(downlink_bits)
 
     def fold_cycles(self, bits: Any) -> Any:
         """Return the server's cycles for decoding one gradient and adding it in."""
-        if self.measured_cycles:
-            return self.measured_cycles[1] + np.zeros(np.shape(bits))
         codec, given = self.codec, self.scenario.server.cycles_per_gradient
         decode = (
             self.scenario.codec.charge_cycles * codec.decode_cycles_per_weight * codec.decode_effort(bits)
@@ -170,7 +163,7 @@ class Problem:
 
     def step_cycles(self, steps: Any = None) -> Any:
         """Return the server's cycles in a round of so many local steps, however many devices it has."""
-        own = not (self.scenario.server.cycles_per_gradient or self.measured_cycles)
+        own = not self.scenario.server.cycles_per_gradient
         shapes = (self.local_steps if steps is None else steps) == 1
         return own * (self.optimizer_cycles + shapes * self.shaping_cycles)
 

@@ -29,7 +29,7 @@ from joulefl.core.messages import (
     to_bytes,
     to_vector,
 )
-from joulefl.core.probes import ProbeReply, ProbeRequest
+from joulefl.core.probes import TRIAL_BITS, ProbeReply, ProbeRequest
 from joulefl.core.records import Vector
 from joulefl.core.scenario import Scenario
 from joulefl.core.shaping import Shaping
@@ -181,21 +181,22 @@ class Worker:
     def probe(self, device: int, request: ProbeRequest) -> ProbeReply:
         """Time a gradient of the untrained model, if one is asked for. Nothing of it leaves the device."""
         began_s, compute_s = time.perf_counter(), 0.0
-        if request.batch:
-            self._instruments.set_clock(request.freq_hz)
-            if not self._is_warm:  # torch takes many times longer over its first gradient.
-                self._trial_s(device, request.batch)
-                self._is_warm = True
-            compute_s = self._trial_s(device, request.batch)
-        return ProbeReply(padding=bytes(request.reply_bytes), readings=self._timings(began_s, compute_s))
+        with self._instruments.working(request.freq_hz) as readings:
+            if request.batch:
+                if not self._is_warm:  # torch takes many times longer over its first gradient.
+                    self._trial_s(device, request.batch, steps=2)
+                    self._is_warm = True
+                compute_s = self._trial_s(device, request.batch, request.steps)
+        readings |= self._timings(began_s, compute_s)
+        return ProbeReply(padding=bytes(request.reply_bytes), readings=readings)
 
-    def _trial_s(self, device: int, batch: int) -> float:
-        began_s = time.perf_counter()
+    def _trial_s(self, device: int, batch: int, steps: int) -> float:
+        began_s, bits = time.perf_counter(), self._codec.nearest_width(TRIAL_BITS)
+        request = TrainRequest(round=1, freq_hz=1.0, batch=batch, steps=steps, bits=bits)
         with self.trainer.training(self.trainer.initial_values(), device, 1, 0) as session:
-            task = self.scenario.task
-            gradient = local_sgd(session, session.gradient(batch), batch, task.local_steps or 1, task, None)
+            gradient = self._steps(session, session.gradient(batch), batch, request)
         if np.isfinite(gradient).all():
-            self._codec.encode(gradient, self._codec.nearest_width(1.0), 0)
+            self._codec.encode(gradient, bits, 0)
         return time.perf_counter() - began_s
 
     def _timings(self, began_s: float, compute_s: float) -> dict[str, float]:

@@ -85,7 +85,8 @@ class JouleStrategy(Strategy):
     def _open_round(self, grid: Grid) -> list[Message]:
         allocation, judge = self.allocation, self.judge
         allocation.network.count_buffers(int(np.count_nonzero(self.model.buffers != self._initial_buffers)))
-        for probe in allocation.network.prepare(grid, self.roster):  # 1. Measure real links.
+        charged = allocation.limits.charge_j > allocation.limits.reserve_j
+        for probe in allocation.network.prepare(grid, self.roster, charged):  # 1. Measure real links.
             allocation.book(probe)
         allocation.plan(self.roster.connected(), judge.resting)  # 2. Observe the network, and decide.
         self._charge_joining()

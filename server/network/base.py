@@ -48,8 +48,11 @@ class Network(ABC):
         if changing != self.problem.buffers:
             self.problem = replace(self.problem, buffers=changing)
 
-    def prepare(self, grid: Grid, roster: Roster) -> list[Charge]:
-        """Measure whatever needs it before a round, and return what that cost."""
+    def prepare(self, grid: Grid, roster: Roster, charged: Bools) -> list[Charge]:
+        """Measure whatever needs it before a round, and return what that cost.
+
+        `charged` says, over the fleet, whose battery is not flat.
+        """
         return []
 
     @abstractmethod

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.optimize import nnls
 
-from joulefl.core.records import Floats
+from joulefl.core.records import Bools, Floats, Ints
 
 #: Standard deviations of a logarithm: of one measurement, and of a cost's change between two.
 NOISE, DRIFT = 0.12, 0.05
 #: A measurement this many standard deviations from its prediction is a surprise.
 GATE = 3.0
-_ITERATIONS = 16
+_ITERATIONS = 24
 
 
 class TimeFit:
@@ -21,68 +20,63 @@ class TimeFit:
     It is an iterated extended Kalman filter on the costs' logarithms. So costs stay positive, errors count
     relative to their size, and a change that the amounts cannot attribute is shared in proportion. One
     surprise is taken for a stall and passed over. Two in a row, in one direction, are taken for a change.
+
+    Each device has costs of its own. The first axis of every array runs over devices.
     """
 
-    def __init__(self, costs: Sequence[float], spread: Sequence[float], jitter_s: float) -> None:
+    def __init__(self, costs: ArrayLike, spread: Sequence[float], jitter_s: float) -> None:
         """`costs` are guesses, `spread` the standard deviations of their logarithms, and `jitter_s` that of
         the errors that do not grow with a measurement."""
-        self._logs = np.log(costs)
-        alike = 0.5 + 0.5 * np.eye(len(self._logs))  # What slows one part often slows the others.
+        self.costs: Floats = np.array(costs, dtype=float)
+        alike = 0.5 + 0.5 * np.eye(len(spread))  # What slows one part often slows the others.
         self._ignorance = np.outer(spread, spread) * alike
         self._drift = DRIFT**2 * alike
         self._floor_s = jitter_s / NOISE  # Added to both sides, it turns relative errors into absolute ones.
-        self._surprise = 0.0
-        self._covariance = self._ignorance
+        self._surprise = np.zeros(len(self.costs))
+        self._covariance = np.tile(self._ignorance, (len(self.costs), 1, 1))
 
-    @property
-    def costs(self) -> Floats:
-        return np.exp(self._logs)
+    def predict(self, devices: Ints, amounts: Floats) -> Floats:
+        return (self.costs[devices] * amounts).sum(axis=1)
 
-    def predict(self, amounts: ArrayLike) -> float:
-        return float(self.costs @ np.asarray(amounts))
+    def restart(self, devices: Ints, amounts: Floats, seconds: Floats) -> None:
+        """Take in several measurements of each device, and treat what was known of it as a mere guess."""
+        self._covariance[devices], self._surprise[devices] = self._ignorance, 0.0
+        self._learn(devices, amounts, seconds)
 
-    def restart(self, amounts: ArrayLike, seconds: ArrayLike) -> None:
-        """Forget everything but these measurements, one to a row, which must tell all the costs apart."""
-        rows, times_s = np.asarray(amounts, dtype=float), np.asarray(seconds, dtype=float)
-        units, scale_s = rows.max(axis=0), times_s + self._floor_s
-        parts_s = nnls(rows / units / scale_s[:, None], times_s / scale_s)[0]
-        # A part that is lost in the noise is small, but not nothing: it must be able to grow.
-        self._logs = np.log(np.maximum(parts_s, NOISE * scale_s.min() / 4) / units)
-        self._covariance = self._ignorance
-        for row, time_s in zip(rows, times_s.tolist(), strict=True):
-            self._learn(row, time_s)
+    def update(self, devices: Ints, amounts: Floats, seconds: Floats) -> Bools:
+        """Take in one measurement of each device. Return which were passed over as a surprise."""
+        amounts, seconds = amounts[:, None], seconds[:, None]
+        shares, residuals = self._linearize(self.costs[devices], amounts, seconds)
+        variance = (shares @ self._covariance[devices] * shares).sum(axis=(1, 2)) + NOISE**2
+        residual = residuals[:, 0]
+        odd = residual * residual > GATE**2 * variance
+        passed = odd & (self._surprise[devices] * residual <= 0)
+        self._surprise[devices] = passed * residual
+        self._covariance[devices[odd & ~passed]] = self._ignorance
+        self._learn(devices[~passed], amounts[~passed], seconds[~passed])
+        return passed
 
-    def update(self, amounts: ArrayLike, seconds: float) -> bool:
-        """Take in a measurement, and return whether it was passed over as a surprise."""
-        shares, residual = self._linearize(self._logs, amounts, seconds)
-        fits = abs(residual) <= GATE * np.sqrt(shares @ self._covariance @ shares + NOISE**2)
-        earlier, self._surprise = self._surprise, 0.0
-        if not fits and earlier * residual <= 0:
-            self._surprise = residual
-            return True
-        if not fits:
-            self._covariance = self._ignorance
-        self._learn(amounts, seconds)
-        return False
-
-    def _learn(self, amounts: ArrayLike, seconds: float) -> None:
-        prior, logs = self._covariance + self._drift, self._logs
-        for _ in range(_ITERATIONS):  # Damped Gauss-Newton.
-            shares, residual = self._linearize(logs, amounts, seconds)
-            gain = prior @ shares / (shares @ prior @ shares + NOISE**2)
-            step = self._logs + gain * (residual + shares @ (logs - self._logs)) - logs
-            largest = np.abs(step).max()
-            logs = logs + step * 0.7 / max(1, largest)
-            if largest < 0.01:
+    def _learn(self, devices: Ints, amounts: Floats, seconds: Floats) -> None:
+        """`amounts` are [device, measurement, cost]."""
+        prior, before = self._covariance[devices] + self._drift, self.costs[devices]
+        noise, moved = NOISE**2 * np.eye(seconds.shape[1]), np.zeros(before.shape)
+        for _ in range(_ITERATIONS):  # Gauss-Newton, damped while its steps are long.
+            shares, residuals = self._linearize(before * np.exp(moved), amounts, seconds)
+            seen = shares @ prior
+            gain = np.linalg.solve(seen @ shares.swapaxes(1, 2) + noise, seen).swapaxes(1, 2)
+            step = (gain @ (residuals[..., None] + shares @ moved[..., None]))[..., 0] - moved
+            longest = np.abs(step).max(axis=1, keepdims=True)
+            moved += step / (1 + longest)
+            if longest.max(initial=0) < 0.1:
                 break
-        self._logs = logs
-        covariance = prior - np.outer(gain, shares @ prior)
+        self.costs[devices] = before * np.exp(moved)
+        covariance = prior - gain @ seen
         # A cost that no measurement touches would grow ever less certain.
-        scale = np.minimum(1, np.sqrt(np.diag(self._ignorance) / np.diag(covariance)))
-        self._covariance = covariance * np.outer(scale, scale)
+        scale = np.minimum(1, np.sqrt(self._ignorance.diagonal() / covariance.diagonal(0, 1, 2)))
+        self._covariance[devices] = covariance * scale[:, None] * scale[..., None]
 
-    def _linearize(self, logs: Floats, amounts: ArrayLike, seconds: float) -> tuple[Floats, float]:
+    def _linearize(self, costs: Floats, amounts: Floats, seconds: Floats) -> tuple[Floats, Floats]:
         """Return each part's share of the prediction, and the logarithm of measurement over prediction."""
-        parts = np.exp(logs) * amounts
-        predicted_s = parts.sum() + self._floor_s
-        return parts / predicted_s, float(np.log((seconds + self._floor_s) / predicted_s))
+        parts = costs[:, None] * amounts
+        predicted_s = parts.sum(axis=2) + self._floor_s
+        return parts / predicted_s[..., None], np.log((seconds + self._floor_s) / predicted_s)

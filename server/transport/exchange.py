@@ -1,9 +1,26 @@
 """The part of Flower's `Grid` that our own runtimes leave out."""
 
 from abc import abstractmethod
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from flwr.serverapp import Grid
+
+
+@dataclass
+class Traffic:
+    """What crossed one node's link. The bytes are those inside TLS."""
+
+    requests: int = 0
+    replies: int = 0
+    sent_bytes: int = 0
+    received_bytes: int = 0
+    round_trip_s: float = 0.0
+    """From sending each answered request until its reply was in, summed."""
+
+    @property
+    def is_answered(self) -> bool:
+        return 0 < self.replies == self.requests
 
 
 class ExchangeGrid(Grid):
@@ -24,8 +41,8 @@ class DirectGrid(ExchangeGrid):
         """Return the name that a node proved, for a node of the latest `get_node_ids`."""
 
     @abstractmethod
-    def round_trip_s(self, node_id: int) -> float | None:
-        """Return the wall-clock time from sending a node's last answered message until the reply was in."""
+    def take_traffic(self, node_id: int) -> Traffic:
+        """Return a node's traffic since this was last called for it."""
 
     @abstractmethod
     def dismiss(self, node_id: int, reason: str) -> None:

@@ -8,6 +8,10 @@ from queue import SimpleQueue
 
 import grpc
 
+from joulefl.server.transport.exchange import Traffic
+
+#: What gRPC and HTTP/2 put around a message, with its share of the frames that regulate the flow.
+_FRAMING_BYTES = 14
 #: A frame to send, and the future of its answer. The answer is None if the stream ends first.
 _Exchange = tuple[bytes, "Future[bytes | None]"]
 
@@ -17,8 +21,7 @@ class Link:
 
     def __init__(self, node_id: int, name: str, proof: str, context: grpc.ServicerContext) -> None:
         self.node_id, self.name, self.proof = node_id, name, proof
-        self.round_trip_s: float | None = None
-        """From sending the last answered frame until its answer had arrived."""
+        self._traffic = Traffic()
         self.ended = threading.Event()
         self._context = context
         self._outbox: SimpleQueue[_Exchange | None] = SimpleQueue()
@@ -39,6 +42,12 @@ class Link:
                 self._outbox.put((frame, answer))
         return answer
 
+    def take_traffic(self) -> Traffic:
+        """Return what has crossed since the last call."""
+        with self._lock:
+            traffic, self._traffic = self._traffic, Traffic()
+        return traffic
+
     def drop(self) -> None:
         """Break the stream, so that no late answer can come. The device will dial again."""
         self._end()
@@ -53,13 +62,18 @@ class Link:
         """Yield the frames to send, for as long as the stream lasts. gRPC runs this in the call's thread."""
         while exchange := self._outbox.get():
             frame, future = exchange
+            with self._lock:
+                self._traffic.requests += 1
+                self._traffic.sent_bytes += len(frame) + _FRAMING_BYTES
             started_s = time.perf_counter()
             yield frame
             answer = next(answers, None)
             with self._lock:
                 if answer is None or future not in self._waiting:
                     break
-                self.round_trip_s = time.perf_counter() - started_s
+                self._traffic.round_trip_s += time.perf_counter() - started_s
+                self._traffic.replies += 1
+                self._traffic.received_bytes += len(answer) + _FRAMING_BYTES
                 self._waiting.remove(future)
                 future.set_result(answer)
             del exchange, frame, future, answer  # An idle link holds no copy of the model.

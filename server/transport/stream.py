@@ -16,7 +16,7 @@ from joulefl.core.credentials import Credentials
 from joulefl.server import flower_compat
 from joulefl.server.security.admission import Admission
 from joulefl.server.security.authority import Authority
-from joulefl.server.transport.exchange import DirectGrid
+from joulefl.server.transport.exchange import DirectGrid, Traffic
 from joulefl.server.transport.link import Link
 
 log = logging.getLogger(__name__)
@@ -83,9 +83,9 @@ class StreamGrid(DirectGrid):
     def name_of(self, node_id: int) -> str:
         return self._links[node_id].name
 
-    def round_trip_s(self, node_id: int) -> float | None:
+    def take_traffic(self, node_id: int) -> Traffic:
         link = self._links.get(node_id)
-        return link.round_trip_s if link else None
+        return link.take_traffic() if link else Traffic()
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
         """Return the replies that come within `timeout`, as soon as no other can. The silent are dropped."""

@@ -82,8 +82,9 @@ def test_each_node_has_its_name_its_reply_and_its_own_round_trip(network):
         (slow, {"pause_s": 1.0}),
         (quick, {"x": b"1"}),
     ]
-    assert network.grid.round_trip_s(slow) >= 1.0
-    assert network.grid.round_trip_s(quick) < network.grid.round_trip_s(slow)
+    slow_s, quick_s = (network.grid.take_traffic(node).round_trip_s for node in (slow, quick))
+    assert quick_s < slow_s >= 1.0
+    assert not network.grid.take_traffic(slow).requests
     network.grid.finish()
     assert [ending.result(PATIENCE_S) for ending in endings] == [None, None]
 

@@ -1,7 +1,9 @@
 """A real network's server against made-up devices, on a clock that only their work and their links move."""
 
 import json
-from dataclasses import dataclass
+from collections import Counter
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 
 import numpy as np
 from msgspec import to_builtins
@@ -13,10 +15,10 @@ from joulefl.core.records import Layout, Score
 from joulefl.lab.grid import InProcessGrid
 from joulefl.server.network.measured import MeasuredNetwork
 from joulefl.server.strategy import JouleStrategy
-from joulefl.server.transport.exchange import DirectGrid
-from joulefl.tasks.base import Trainer, Update
+from joulefl.server.transport.exchange import DirectGrid, Traffic
+from joulefl.tasks.base import Session, Trainer, mean_tally
 
-WEIGHTS = 4000
+WEIGHTS, HEADER_BYTES, SERVER_S = 20_000, 100, 0.002
 
 
 @dataclass
@@ -26,23 +28,42 @@ class Truth:
     uplink_bps: float
     downlink_bps: float
     delay_s: float
-    sample_s: float = 0.008
-    fixed_s: float = 0.01
-    signal_dbm: float = -50.0
+    sample_s: float = 0.002
+    step_s: float = 0.005
+    round_s: float = 0.01
     silent: bool = False
+    readings: dict = field(default_factory=lambda: {"signal_dbm": -50.0})
+
+    def work_s(self, batch, steps):
+        return self.round_s + steps * (self.step_s + batch * self.sample_s) if batch else 0.0
+
+
+class NoisySession(Session):
+    loss, loss_rms, tally = 1.0, 1.0, mean_tally(0.1, 10)
+
+    def __init__(self, key):
+        self._random = np.random.default_rng(key)
+
+    def gradient(self, batch):
+        return self._random.standard_normal(WEIGHTS, dtype=np.float32)
+
+    def move(self, change):
+        pass
+
+    def buffers(self):
+        return np.zeros(0, np.float32)
 
 
 class Noise(Trainer):
     """A task that never learns, so that the policy stays in a hurry."""
 
-    layout, cycles_per_sample, ceiling = Layout({"w": (WEIGHTS,)}), 1e6, 1.0
+    layout, cycles_per_sample = Layout({"w": (WEIGHTS,)}), 1e6
 
     def samples(self, device):
         return 1000
 
-    def train(self, values, device, round_number, batch, model_steps):
-        gradient = np.random.default_rng([device, round_number]).standard_normal(WEIGHTS, dtype=np.float32)
-        return Update(gradient, gradient[:0], 1.0, 0.1)
+    def training(self, values, device, round_number, model_steps, sample_losses=False):
+        return nullcontext(NoisySession([device, round_number]))
 
     def initial_values(self):
         return np.zeros(WEIGHTS, dtype=np.float32)
@@ -50,24 +71,27 @@ class Noise(Trainer):
     def validate(self, *arguments):
         return Score(0.1, 100)
 
-    score_on_device = test = export = validate
+    test = export = validate
 
 
 class Shelf(InProcessGrid, DirectGrid):
-    """The real client and strategy. Each exchange takes the time that `truths` say, give or take `noise`."""
+    """The real client and strategy. Each exchange takes the time that `truths` say, give or take `noise`.
 
-    def __init__(self, truths, overrides=(), noise=0.05, seed=0):
-        self.truths, self.now_s, self.probing_s = truths, 0.0, 0.0
-        self._round_trips_s, self._noise, self._random = {}, noise, np.random.default_rng(seed)
-        settings = {"network.real": True, "devices.count": len(truths), "task.local_steps": 1}
-        settings |= {"task.partition": "dirichlet"}  # Every device is then owed a share of the work.
-        settings |= {"targets.latency_s": 0.4, "targets.within_s": 1.0, "codec.downlink_bits": 1.0}
+    On a `shared` link the messages take the air in turn, each for `message_s` besides its bits.
+    """
+
+    def __init__(self, truths, overrides=(), shared=False, message_s=0.0, noise=0.05, seed=0):
+        self.truths, self.now_s, self.probing_s, self.bytes = truths, 0.0, 0.0, Counter()
+        self._shared, self._message_s, self._noise = shared, message_s, noise
+        self._traffic, self._random = {}, np.random.default_rng(seed)
+        self._nodes = list(range(2, 2 + len(truths)))
+        settings = {"network.real": True, "devices.count": len(truths), "run.rounds": 10_000}
+        settings |= {"targets.latency_s": 0.4, "targets.within_s": 100.0, "policy.expected_samples": 10**7}
         scenario, trainer = load_scenario("mnist", settings | dict(overrides)), Noise()
         super().__init__(make_client_app(trainer=trainer), len(truths))
         self.strategy = JouleStrategy(scenario, trainer=trainer)
-        self.strategy.allocation.network = MeasuredNetwork(
-            self.strategy.allocation.problem, lambda: self.now_s, self.sleep
-        )
+        self.network = MeasuredNetwork(self.strategy.allocation.problem, lambda: self.now_s, self.sleep)
+        self.strategy.allocation.network = self.network
 
     def sleep(self, seconds):
         self.now_s += seconds
@@ -85,32 +109,38 @@ class Shelf(InProcessGrid, DirectGrid):
     def dismiss(self, node_id, reason):
         raise AssertionError(reason)
 
-    def round_trip_s(self, node_id):
-        return self._round_trips_s[node_id]
+    def take_traffic(self, node_id):
+        return self._traffic.pop(node_id, Traffic())
 
     def send_and_receive(self, messages, *, timeout=None):
         messages, replies, longest_s = list(messages), [], 0.0
-        for message, reply in zip(messages, super().send_and_receive(messages), strict=True):
-            node, asked, answer = message.metadata.dst_node_id, message.content[RECORD], reply.content[RECORD]
-            truth = self.truths[node - 2]
-            jitter = self._random.lognormal(0, self._noise, 2)
-            busy_s = (
-                jitter[0] * (truth.fixed_s + asked["batch"] * truth.sample_s) if asked.get("batch") else 0
+        pairs = list(zip(messages, super().send_and_receive(messages), strict=True))
+        truths = [self.truths[message.metadata.dst_node_id - 2] for message in messages]
+        sizes = np.array([(_bytes(message), _bytes(reply)) for message, reply in pairs])
+        rates_bps = np.array([(truth.downlink_bps, truth.uplink_bps) for truth in truths])
+        air_s = (self._message_s + 8 * sizes / rates_bps).sum(axis=1)
+        for (message, reply), truth, (down, up), own_s in zip(
+            pairs, truths, sizes.tolist(), air_s, strict=True
+        ):
+            asked, jitter = message.content[RECORD], self._random.lognormal(0, self._noise, 2)
+            steps = asked.get("steps", 1) + asked.get("survey", False)
+            busy_s = jitter[0] * truth.work_s(asked.get("batch", 0), steps)
+            took_s = busy_s + jitter[1] * (truth.delay_s + (air_s.sum() if self._shared else own_s))
+            answers = bool(took_s <= timeout) and not truth.silent
+            readings = {"busy_s": busy_s, "compute_s": busy_s} | truth.readings
+            reply.content[RECORD]["readings"] = json.dumps(readings)
+            replies += [reply] * answers
+            self._traffic[message.metadata.dst_node_id] = Traffic(
+                1, answers, down, up * answers, took_s * answers
             )
-            transit_s = truth.delay_s + _bits(asked) / truth.downlink_bps + _bits(answer) / truth.uplink_bps
-            took_s = self._round_trips_s[node] = np.inf if truth.silent else busy_s + jitter[1] * transit_s
-            answer["readings"] = json.dumps(
-                {"busy_s": busy_s, "compute_s": busy_s, "signal_dbm": truth.signal_dbm}
-            )
-            replies += [reply] * bool(took_s <= timeout)
-            longest_s = max(longest_s, min(took_s, timeout))
-        self.now_s += longest_s + 0.002
-        self.probing_s += longest_s * any(
-            message.metadata.message_type == "query.probe" for message in messages
-        )
+            self.bytes.update(down=down, up=up * answers)
+            longest_s = max(longest_s, took_s if answers else timeout)
+        self.now_s += longest_s + SERVER_S
+        self.probing_s += longest_s * (messages[0].metadata.message_type == "query.probe")
         return replies
 
 
-def _bits(record):
-    parts = [part for value in record.values() for part in (value if isinstance(value, list) else [value])]
-    return 8 * sum(len(part) for part in parts if isinstance(part, bytes))
+def _bytes(message):
+    return HEADER_BYTES + sum(
+        len(each) for each in message.content[RECORD].values() if isinstance(each, bytes)
+    )

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from joulefl.core.settings.base import Bits, NonNegative, Positive, Section
+from joulefl.core.settings.base import NonNegative, Positive, Section
 
 #: What `network.real` brings unless the user, or the policy, sets it. A real round costs tens of milliseconds
 #: and a download whatever it does, so rounds are longer and fewer than on the papers' radio.
@@ -27,9 +27,7 @@ class Network(Section):
     """The time of a request and its reply, besides their time on the air and the device's work."""
     real: bool = False
     """Emulate no channel: measure each device's link and speed, and hold the limits on the wall clock.
-    It changes some other defaults to suit real links: docs/real-network.md lists them."""
-    uplink_bits: Bits = 0.5
-    """The most bits a weight that joule sends up a real link, unless the payload is under 2 kB anyway."""
+    It changes some other defaults to suit real links: docs/deploy.md lists them."""
     probe_share: Annotated[float, Field(gt=0, le=1)] = 0.05
     """The most of the wall-clock time to spend on probing links."""
 
