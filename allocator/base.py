@@ -188,6 +188,10 @@ class Problem:
         """Return each download's time on the air, if `count` devices are chosen: a radio's band is split."""
         if observation.downlink_bps is None:
             return np.zeros(np.broadcast_shapes(np.shape(size_bits), devices.shape))
+        channel = self.scenario.channel
+        if channel.paper_downlink and observation.uplink_bps is None:
+            rate_bps = self.max_rate_bps(observation, devices, channel.bandwidth_hz / np.maximum(count, 1))
+            return size_bits / np.maximum(rate_bps, 1.0)
         split = count if observation.uplink_bps is None else 1
         return observation.message_s + size_bits * split / observation.downlink_bps[devices]
 

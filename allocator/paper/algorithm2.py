@@ -50,11 +50,6 @@ class Algorithm2(Lyapunov):
         rate_backlog = self._device_backlog(state, targets) / self._most_work
         return state | self.pace.start() | {"Q": self._most_q(state, targets), "Y": 0.8 * rate_backlog}
 
-    def decide(self, observation: Observation, state: State) -> Decision:
-        if state["met"] and not state["Q"] and self.pace.gap(state, observation.targets) < 0:
-            return self.problem.nobody()
-        return super().decide(observation, state)
-
     def choose(self, prices: Prices, state: State) -> Choice:
         reward_w = (state["Q"] * self.accuracy_surrogate + state["Y"] * self.rate_surrogate) / self.settings.v
         if self.settings.solver == "exact" and not self.at_random:

@@ -29,7 +29,7 @@ class Lyapunov(Policy):
 
     The state holds the queues Z, Q and Y, the latency debt `debt_s`, `count` (the usual number of chosen
     devices) and `settled_for`, the latency limit for which the queues were last set to their steady values,
-    negated if that was for resting at the target.
+    negated if that was for holding the target.
     """
 
     queues: ClassVar[tuple[str, ...]] = ("Z", "Q", "Y")

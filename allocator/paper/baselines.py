@@ -70,7 +70,8 @@ class EqualRate(Policy):
         devices, freq_hz, count = devices[chosen], freq_hz[chosen], len(chosen)
         rate_bps = problem.max_rate_bps(observation, devices, band_hz / count)
         if observation.uplink_bps is None:
-            busy_s = (cycles[chosen] / freq_hz + observation.delay_s[devices]).max() + count * server_s
+            delay_s = _delay_s(problem, observation, devices, count)
+            busy_s = (cycles[chosen] / freq_hz + delay_s).max() + count * server_s
             wanted_bps = problem.payload_bits(bits) / max(limit_s - busy_s, 1e-12)
             common_bps = min(max(wanted_bps, problem.fleet.rate_min_bps[devices].max()), rate_bps.min())
             rate_bps = np.full(count, common_bps)
@@ -79,6 +80,13 @@ class EqualRate(Policy):
         return Decision(
             devices, bits * same, batches, freq_hz, band_hz / count * same, rate_bps, same, server_hz
         )
+
+
+def _delay_s(problem: Problem, observation: Observation, devices: Ints, count: int) -> Floats:
+    """Return `Observation.delay_s` for a round in which `count` downloads share the band."""
+    size_bits = problem.download_bits(problem.downlink_width)
+    shared_s, alone_s = (problem.download_s(observation, devices, size_bits, each) for each in (count, 1))
+    return observation.delay_s[devices] + shared_s - alone_s
 
 
 def _in_time(
@@ -93,7 +101,9 @@ def _in_time(
 
     def latencies_s(count: int) -> Floats:
         rate_bps = problem.max_rate_bps(observation, devices, band_hz / count)
-        total_s = busy_s + observation.delay_s[devices] + problem.payload_bits(bits) / rate_bps
+        total_s = (
+            busy_s + _delay_s(problem, observation, devices, count) + problem.payload_bits(bits) / rate_bps
+        )
         return np.where(rate_bps > problem.fleet.rate_min_bps[devices], total_s + count * server_s, np.inf)
 
     def too_many(count: int) -> bool:

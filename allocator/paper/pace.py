@@ -37,6 +37,7 @@ class Pace:
 
     def __init__(self, problem: Problem) -> None:
         self._settings, self._sign = problem.scenario.policy.paper, problem.metric.sign
+        self._stops_at_target = problem.scenario.run.stop_at_target
         self._ceiling = None if problem.ceiling is None else self._sign * problem.ceiling
 
     def start(self) -> State:
@@ -59,7 +60,7 @@ class Pace:
         return state | {"met": float(met)}
 
     def _goal(self, state: State, targets: Targets) -> float:
-        """Return Ḡ, signed so that higher is better. The best model is always a little beyond the present one."""
+        """Return Ḡ, signed so that higher is better. For "best", it lies a little beyond the level."""
         if not targets.best:
             return self._sign * targets.accuracy
         level = float(state["level"])
@@ -108,9 +109,14 @@ class Pace:
         return moved | {"history": np.append(history[1:], blended(history[-1], _POOLED_SAMPLES))}
 
     def _met(self, state: State, targets: Targets) -> bool:
-        """Return the paper's Ĝ > Ḡ; or, so that no lucky estimate costs a deadline, a firmer test."""
+        """Return the paper's Ĝ > Ḡ; or, so that no lucky estimate costs a deadline, a firmer test.
+
+        A run that ends at its target has work left for as long as it lasts, whatever the estimate says.
+        """
         if targets.rate is not None or not state["pooled"]:
             return self.gap(state, targets) < 0
+        if self._stops_at_target:
+            return False
         doubt = math.sqrt(self._allowed_error(state, targets) / min(state["pooled"], _LEVEL_SAMPLES))
         return bool(
             state["level"]
@@ -124,7 +130,8 @@ class Pace:
 
     def _needed(self, state: State, targets: Targets) -> float:
         """Move `needed` towards what the newest estimate implies, by more as learning goes on."""
-        error_ratio = max(1 + self.gap(state, targets) / self._allowed_error(state, targets), 0.1)
+        least = 1.0 if self._stops_at_target else 0.1
+        error_ratio = max(1 + self.gap(state, targets) / self._allowed_error(state, targets), least)
         implied = max(state["samples"], 1.0) * error_ratio ** (1 / _DECAY)
         trust = _TRUST * min(3 * state["samples"] / min(state["needed"], implied), 1.0)
         return float(state["needed"] * (implied / state["needed"]) ** trust)

@@ -37,8 +37,9 @@ class Prices:
         self.problem, self.observation, self.time_price = problem, observation, time_price
         self.bits, self.batches = bits, batches
         self._band_hz = problem.scenario.channel.bandwidth_hz
-        #: (37) for a device that has the band to itself. `links` applies it again to each share.
-        self.devices = devices = problem.admitted(observation, self._band_hz)
+        #: (37) for a device that has the band to itself. `links` applies it again to each share. The order
+        #: turns with the round, so that devices of equal cost take turns.
+        self.devices = devices = np.roll(problem.admitted(observation, self._band_hz), observation.round)
         self.counts_at_once = max(_LINKS_AT_ONCE // max(len(devices) * len(bits), 1), 1)
         self._payload_bits = problem.payload_bits(bits)
         self._links: dict[int, tuple[Floats, Floats]] = {}
@@ -92,7 +93,8 @@ class Prices:
     def decision(self, choice: Choice) -> Decision:
         """Return the plan that carries out a choice."""
         count = len(choice.devices)
-        chosen, widths = np.array(sorted(zip(choice.devices, choice.widths, strict=True))).T
+        order = self.devices[choice.devices].argsort()
+        chosen, widths = np.array([choice.devices, choice.widths])[:, order]
         self.links_at(count)
         return Decision(
             devices=self.devices[chosen],

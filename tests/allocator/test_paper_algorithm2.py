@@ -112,13 +112,27 @@ def test_a_higher_rate_learns_sooner():
     assert rounds[0] > 1.5 * rounds[1]
 
 
-def test_it_rests_at_the_target_and_wakes_for_a_higher_one():
+def test_it_eases_off_at_the_target_and_works_again_for_a_higher_one():
     changes = [{"round": 161, "accuracy": 0.9}]
-    trace = drive(problem_of(overrides={"targets.accuracy": 0.8, "changes": changes}), 280, curve(280))
+    overrides = {"targets.accuracy": 0.8, "changes": changes, "run.stop_at_target": False}
+    trace = drive(problem_of(overrides=overrides), 280, curve(800))
     assert 0.8 < trace.accuracy[159] < 0.87
     assert sum(trace.energy_j[120:160]) < 0.05 * sum(trace.energy_j[:40])
-    assert not all(len(plan.devices) for plan in trace.plans[120:160])
-    assert trace.accuracy[-1] >= 0.9
+    assert all(len(plan.devices) for plan in trace.plans)
+    assert trace.accuracy[-1] >= 0.87
+
+
+def test_an_estimate_that_flatters_does_not_slow_a_run_that_ends_at_its_target():
+    flattered, exact = (drive(problem_of("air"), 80, lambda *_, a=a: a) for a in (0.9, 0.6))
+    assert flattered.samples[40:].sum() == exact.samples[40:].sum() > 2 * 40
+
+
+@pytest.mark.parametrize("solver", ["exact", "greedy"])
+def test_devices_of_equal_cost_take_turns(solver):
+    one_at_a_time = {"policy.paper.solver": solver, "policy.paper.samples_guess": 1}
+    trace = drive(problem_of("speech", one_at_a_time), 30, lambda *_: 0.92)
+    alone = [plan.devices[0] for plan in trace.plans if len(plan.devices) == 1]
+    assert set(alone) == set(range(6))
 
 
 def test_it_follows_a_new_latency_limit():

@@ -41,4 +41,5 @@ def itemize(scenario: Scenario, fleet: cost.Fleet, work: Work, latency_s: float,
 
 def access_point_power_w(scenario: Scenario) -> float:
     """The chosen share this equally. A Wi-Fi router is on anyway, and is no part of the system."""
-    return scenario.channel.downlink_power_w if scenario.network.is_radio else 0.0
+    channel = scenario.channel
+    return channel.downlink_power_w if scenario.network.is_radio and not channel.paper_downlink else 0.0

@@ -33,6 +33,8 @@ class ChannelSettings(Section):
     """The noise's power spectral density."""
     downlink_power_w: Positive = 1.0
     """The access point's transmit power, which the chosen devices share equally, as they do the band."""
+    paper_downlink: bool = False
+    """The journal paper's downlink instead: at each device's full-power uplink rate, and free of energy."""
     model: Annotated[str, Folded, name_or_import_path(("abg",))] = "abg"
     """abg (path loss, shadowing and fading, as set below), or your own as file.py:Class."""
     options: dict[str, bool | int | float | str] = Field(default_factory=dict)

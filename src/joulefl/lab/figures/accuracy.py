@@ -17,15 +17,18 @@ from joulefl.lab.figures.figure import (
     plot,
     plot_limits,
 )
-from joulefl.lab.figures.runs import Case, Runs, Settings, Setup
+from joulefl.lab.figures.runs import DOWNLINK, Case, Runs, Settings, Setup
 
 #: The papers' own settings: the greedy searches, a fixed range, and plain Adam with nothing averaged.
 _PAPERS: Settings = {
+    **DOWNLINK,
     "policy.name": "paper",
     "policy.paper.solver": "greedy",
     "policy.paper.samples_guess": 500.0,
     "codec.range": 25.0,
     "codec.charge_cycles": False,
+    "codec.charge_headers": False,
+    "server.cycles_per_gradient": 1e6,
     "devices.cycles_per_sample": 1e7,
     "optimizer.name": "adam",
     "optimizer.learning_rate": 0.008,
@@ -40,11 +43,14 @@ _PAPERS: Settings = {
     "targets.accuracy": 0.8,
     "targets.rate": 0.2,
     "run.stop_at_target": False,
-    "evaluation.every_rounds": 2,
-    "evaluation.validation_samples": 128,
+    "optimizer.robust": False,
+    "evaluation.source": "server",
+    "evaluation.every_rounds": 4,
+    "evaluation.validation_samples": 64,
     "evaluation.test_samples": 1,  # The figures show the estimate, as the papers' do.
 }
-RIS: Settings = {"optimizer.learning_rate": 0.001, "ris.search": "greedy"}
+#: The RIS paper's latency, its (6), has no downlink.
+RIS: Settings = {"optimizer.learning_rate": 0.001, "ris.search": "greedy", "codec.charge_downlink": False}
 
 #: An accuracy this near its target counts as on it.
 ACCURACY_TOLERANCE = 0.03
@@ -56,7 +62,7 @@ _SMOOTHING = 12
 
 def cnn_setup(preset: str, settings: Settings, quick_rounds: int | None = None) -> Setup:
     """Return a CNN experiment. The only count of runs that the papers give for one is Figure 8's ten."""
-    quick = {"evaluation.every_rounds": 4} | ({"run.rounds": quick_rounds} if quick_rounds else {})
+    quick = {"run.rounds": quick_rounds} if quick_rounds else {}
     return Setup(preset, runs=10, quick_runs=1, settings={**_PAPERS, **settings}, quick_settings=quick)
 
 

@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 
 Settings = Mapping[str, Any]
 
+#: The downlink's time in the journal paper's (21), at the rate of its section V.
+DOWNLINK: Settings = {"codec.charge_downlink": True, "channel.paper_downlink": True}
+
 
 @dataclass(frozen=True)
 class Setup:
