@@ -76,8 +76,11 @@ class FlatModule:
         pieces = self.flat.split([part.numel() for part in parts.values()])
         views = {name: piece.view(parts[name].shape) for name, piece in zip(parts, pieces, strict=True)}
         self._weights, self._flat_weights = list(weights.values()), self.flat[: self.layout.weights]
-        self._shared = [(t, views[name]) for name, t in weights.items() if t.dtype == torch.float32]
-        self._cast = [(t, views[name]) for name, t in weights.items() if t.dtype != torch.float32]
+        # A weight keeps its type, and its order in memory: channels_last makes convolutions faster.
+        plain = {n for n, t in weights.items() if (t.dtype, t.stride()) == (torch.float32, views[n].stride())}
+        self._shared = [(t, views[name]) for name, t in weights.items() if name in plain]
+        self._copied = [(t, views[name]) for name, t in weights.items() if name not in plain]
+        self._casts = any(t.dtype != torch.float32 for t in weights.values())
         self._buffers: list[_Buffer] = []
         for name, tensor in buffers.items():
             owner, leaf = self._owner(name)
@@ -104,13 +107,11 @@ class FlatModule:
         if [tensor.data_ptr() for tensor, _ in self._shared] != self._places:
             for tensor, view in self._shared:
                 tensor.data = view
-        for tensor, view in self._cast:
+        for tensor, view in self._copied:
             _real(tensor.data).copy_(view)
 
     def load(self, values: Vector, training: bool) -> None:
-        if (
-            not self._is_training
-        ):  # First, since a change of mode may move weights, as where LoRA merges them.
+        if not self._is_training:  # First, since a change of mode may move weights, as LoRA's does.
             self._train()
         self.flat.copy_(_tensor(values))
         self._write_weights()
@@ -141,7 +142,7 @@ class FlatModule:
         finally:
             for tensor in self._weights:
                 tensor.grad = None
-        if self._cast:
+        if self._casts:
             parts = [_real(part.to_dense()).float() for part in parts]
         return (
             torch.cat([(part.to_dense() if part.is_sparse else part).ravel() for part in parts]).cpu().numpy()

@@ -5,6 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
@@ -48,7 +49,7 @@ def make_model() -> nn.Module:
         nn.Linear(512, 128),
         nn.ReLU(),
         nn.Linear(128, 10),
-    )
+    ).to(memory_format=torch.channels_last)  # Pooling is then several times faster on a processor.
 
 
 @cache

@@ -51,7 +51,7 @@ def make_model() -> nn.Module:
         nn.Linear(2048, 32),
         nn.ReLU(),
         nn.Linear(32, 10),
-    )
+    ).to(memory_format=torch.channels_last)  # Pooling is then several times faster on a processor.
 
 
 @cache
