@@ -11,6 +11,8 @@ from joulefl.core.shaping import Shaping, dot, rms, trusted_rate
 from joulefl.tasks.base import Session
 
 _LOCAL_MOMENTUM = 0.5
+#: A round's local steps together go this many times as far as a step of the server would.
+_LOCAL_REACH = 2.0
 #: The size of Adam's direction on noisy gradients, which a local step is given too.
 _USUAL_SIZE = 0.5
 
@@ -26,7 +28,8 @@ def local_muon(
 ) -> Vector:
     """Return minus the change that orthogonalised steps make, from the gradient `first` on.
 
-    Steps that share no direction add up as a root, so the learning rate is divided by √steps.
+    Steps that share no direction add up as a root, so the learning rate is divided by √steps. Each promises
+    about the same fall of the loss, and they share one bound on that.
     """
     momentum, total, rate = np.zeros_like(first), np.zeros_like(first), 0.0
     for step in range(steps):
@@ -37,7 +40,8 @@ def local_muon(
             if size := rms(direction[tensor.place]):
                 direction[tensor.place] /= np.float64(size / _USUAL_SIZE / tensor.scale)
         if not step:
-            rate = trusted_rate(settings.rate / math.sqrt(steps), dot(first, direction), session.loss)
+            most_rate = _LOCAL_REACH * settings.rate / math.sqrt(steps)
+            rate = trusted_rate(most_rate, steps * dot(first, direction), session.loss)
         direction *= rate * settings.schedule(version, version * steps + step)
         total += direction
         if step < steps - 1:

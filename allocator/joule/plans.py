@@ -24,7 +24,10 @@ _BITS = (0.125, 0.25, 0.35, 0.5, 0.7, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
 #: The first plan that is tried.
 _USUAL = (4, 32.0, 1, 2.0, 2.0)
 #: A plan's neighbours are one rung away on one ladder or two. The plan itself comes first.
-_MOVES = np.array([move for move in product((0, -1, 1), repeat=5) if np.count_nonzero(move) <= 2])
+_NEAR = [move for move in product((0, -1, 1), repeat=5) if np.count_nonzero(move) <= 2]
+#: Small batches are far apart, and the first local step has a price, so these trades take several rungs.
+_TRADES = np.array([(2, -1, 0, 0, 0), (3, -1, 0, 0, 0), (4, -1, 0, 0, 0), (0, -3, 3, 0, 0), (0, -4, 5, -1, 0)])
+_MOVES = np.vstack([_NEAR, _TRADES, -_TRADES])
 MOST_DEVICES = _COUNTS[-1]
 
 
@@ -69,6 +72,10 @@ class Ladders:
             values = len(decision.devices), batch, decision.most_steps, bits, decision.downlink_bits[0]
         return np.array([np.abs(each - own).argmin() for each, own in zip(self.rungs, values, strict=True)])
 
+    def values(self, place: Ints) -> list[float]:
+        """Return a place's devices, batch, steps, bits up and bits down."""
+        return [rungs[rung] for rungs, rung in zip(self.rungs, np.minimum(place, self._tops), strict=True)]
+
     def around(self, place: Ints, least_count: int, most_count: int) -> Ints:
         """Return the places ([plan, ladder]) of a plan and its neighbours."""
         lowest, highest = np.zeros(5, int), self._tops.copy()
@@ -97,7 +104,7 @@ class Plans:
         self.devices = devices = line.devices[first]
         self.taken: Bools = np.arange(len(devices)) < count
         self.weights = shares.weights(line.owed[first], line.shares[first], self.taken)
-        batch = np.minimum(np.rint(batch * line.work[first]), problem.samples[devices])
+        batch = np.minimum(np.floor(batch * line.work[first] + 0.25), problem.samples[devices])
         self.batch = np.maximum(batch, problem.min_batch)
         widths = ladders.rungs[3]
         self.bits = widths[np.searchsorted(widths[1:], bits * line.link[first], side="right")]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import huber
 
 from joulefl.allocator.base import Policy, Problem
 from joulefl.allocator.deadline import one_sample_s
@@ -13,20 +14,23 @@ from joulefl.core import rng
 from joulefl.core.records import Decision, Feedback, Floats, Ints, Observation, State
 
 #: The weight of the penalty against the drift. Under κf³, Y and Z then settle near 2·V.
-_V = 0.1
+_V = 0.4
 #: Z starts above where it settles, so that the mean latency ends below its limit.
-_FIRST_Z = 0.4
-#: Z holds at most this many latency limits. A debt above half a limit is repaid over about as many rounds.
+_FIRST_Z = 3 * _V
+#: Z holds at most this many latency limits. A debt above 4·V is repaid over about as many rounds.
 _MOST_Z = 20.0
 #: A full Y makes 1% of speed worth 10% of energy. Nothing is gained by paying more.
-_MOST_Y = 1.0
+_MOST_Y = 10 * _V
 #: Where the lengths that are tried lie between the shortest round (0) and the longest worth trying (1), in logs.
 _LENGTHS = np.array([0.0, 0.05, 0.2, 0.45, 0.75, 1.0])[:, None]
-_MOST_MOVES = 12
+#: The search moves to the best neighbour, and goes on while that gains as much as this share of the energy.
+_LEAST_GAIN, _MOST_MOVES = 0.1, 12
 #: Where no round can meet the latency limit, a round may last this many times the shortest.
 _ROOM = 3.0
-#: The first rounds all survey; later ones do once the rounds have grown by this factor, or by this many.
+#: A round surveys once the rounds have grown by this factor since the last survey, or by this many.
 _SURVEY_GROWTH, _MOST_SURVEY_GAP = 1.6, 50
+#: What the usual energy of a round keeps of itself in each, in logs.
+_ENERGY_MEMORY = 0.7
 #: A hot board's joules count this many times.
 _HOT_PRICE = 4.0
 #: No device's joules count more than this many times another's usual ones, or less.
@@ -81,7 +85,7 @@ class Joule(Policy):
             "rounds": 0,
             "surveyed": 0,
         }
-        own |= {"trained_s": 0.0, "latency_s": self.problem.scenario.targets.latency_s}
+        own |= {"trained_s": 0.0, "round_j": 0.0, "latency_s": self.problem.scenario.targets.latency_s}
         return {"Y": 0.0, "Z": _FIRST_Z, "F": 0.0, "B": 0.0} | own | pacing.start() | worth.start()
 
     def decide(self, observation: Observation, state: State) -> Decision:
@@ -98,22 +102,29 @@ class Joule(Policy):
             prices[line.devices],
             *self._powers_w(observation, pace),
         )
-        rounds, surveyed = state["rounds"] + 1, state["surveyed"]
-        survey = not state["resting"] and rounds >= min(
-            _SURVEY_GROWTH * surveyed, surveyed + _MOST_SURVEY_GAP
-        )
-        traits, place = worth.traits(state), state["place"]
+        traits, place, surveying = worth.traits(state), state["place"], self._survey_devices(state)
         for _ in range(_MOST_MOVES):
-            places = self._ladders.around(place, min(1 + survey, len(devices)), len(devices))
-            plans = Plans(problem, observation, self._ladders, line, places, survey)
+            places = self._ladders.around(place, min(max(surveying, 1), len(devices)), len(devices))
+            plans = Plans(problem, observation, self._ladders, line, places, surveying > 0)
             samples = plans.worth(traits)
             stretched = plans.stretched(self._lengths_s(plans, samples, aims, state))
             objective = self._objective(observation, plans, stretched, samples, aims, state)
             plan, length = divmod(int(objective.T.argmin()), len(objective))
-            if not plan:
+            if objective[:, 0].min() - objective[length, plan] < _V * _LEAST_GAIN:
                 break
             place = places[plan]
         return plans.decision(stretched, length, plan)
+
+    def _survey_devices(self, state: State) -> int:
+        """Return the least devices of a round that surveys, or 0 if it does not.
+
+        A survey takes two batches. It is free where the usual work can be split in two, and rarer elsewhere.
+        """
+        rounds, surveyed = state["rounds"], state["surveyed"]
+        _, batch, steps, *_ = self._ladders.values(state["place"])
+        is_free = bool(batch * steps >= 2 * self.problem.min_batch)
+        due = min(_SURVEY_GROWTH * surveyed, surveyed + _MOST_SURVEY_GAP) if is_free else 4 * surveyed
+        return (1 + is_free) * (rounds > 0 and rounds + 1 >= due and not state["resting"])
 
     def _limit_s(self, observation: Observation, devices: Ints) -> float:
         """A latency limit that no round can meet would only keep every round from learning."""
@@ -145,17 +156,12 @@ class Joule(Policy):
 
     def _line_up(self, observation: Observation, devices: Ints, prices: Floats, state: State) -> LineUp:
         """Slow or dear devices get fewer turns and smaller batches, and weak links fewer turns and bits."""
-        problem, count = (
-            self.problem,
-            self._ladders.rungs[0][min(state["place"][0], len(self._ladders.rungs[0]) - 1)],
-        )
+        problem, (count, _, _, bits, _) = self.problem, self._ladders.values(state["place"])
         rate_bps = problem.max_rate_bps(observation, devices, problem.scenario.channel.bandwidth_hz / count)
         speed = problem.fleet.freq_max_hz[devices] / problem.cycles_per_sample[devices]
         link, speed = rate_bps / _middle(rate_bps), speed / _middle(speed)
         # Time that a device spends on the air must be made up for by faster clocks.
-        late = (
-            observation.delay_s[devices] + problem.payload_bits(self._ladders.rungs[3][0]) / rate_bps
-        ) / state["latency_s"]
+        late = (observation.delay_s[devices] + problem.payload_bits(bits) / rate_bps) / state["latency_s"]
         costs = prices / np.minimum(speed, 1) / np.minimum(link, 1) * (1 + late) ** 3
         seed = problem.scenario.run.seed
         costs = costs * (1 + rng.generator(seed, "turns", observation.round).random(len(devices)))
@@ -187,6 +193,8 @@ class Joule(Policy):
         shared_j = stretched.shared_j + self.problem.idle_power_w * lasts_s
         energy_j = device_j @ aims.prices[: len(plans.devices)] + shared_j
         objective = np.maximum(_pressing(state["Z"]) + latency_s / aims.limit_s - 1, 0) ** 2 / 2
+        haste = _MOST_Y if aims.pace.samples_per_s == math.inf else state["Y"]
+        objective *= max(haste / (2 * _V), 1)  # No pace outbids the latency limit.
         if observation.available_j is not None:  # A device that cannot pay for its work would be dropped.
             objective += (device_j > observation.available_j[plans.devices]).any(axis=2) * (
                 1 + np.log(worked_j / worked_j.min())
@@ -198,11 +206,12 @@ class Joule(Policy):
             lasts_s, np.maximum((worked_j + shared_j) / aims.power_w, worked_j / aims.device_power_w)
         )
         if aims.pace.samples_per_s == math.inf:
-            objective += np.log(lasts_s / samples)
+            objective += _MOST_Y * np.log(lasts_s / samples)
         elif aims.pace.samples_per_s:
             behind = np.maximum(state["Y"] + np.log(aims.pace.samples_per_s * lasts_s / samples), 0)
-            capped = np.minimum(behind, _MOST_Y)
-            objective += capped * (behind - capped / 2)
+            objective += huber(_MOST_Y, behind)
+        if state["round_j"]:  # Joules add up, and their logarithm alone would favour a few dear rounds.
+            objective += _V * huber(1.0, np.log((worked_j + shared_j) / state["round_j"]))
         return objective + _V * np.log(energy_j / samples)
 
     def update(self, observation: Observation, decision: Decision, feedback: Feedback, state: State) -> State:
@@ -222,6 +231,9 @@ class Joule(Policy):
             owed = shares.after_round(state["owed"], self._shares, devices, weights)
             new |= {"owed": owed, "F": float(owed.max()), "rounds": state["rounds"] + 1}
             new["surveyed"] = new["rounds"] if decision.survey else state["surveyed"]
+            if not state["resting"]:
+                round_j = problem.bill(observation, decision).energy_j
+                new["round_j"] = round_j * ((state["round_j"] or round_j) / round_j) ** _ENERGY_MEMORY
             if 0 < pace.samples_per_s < math.inf and not state["resting"]:
                 behind = state["Y"] + math.log(pace.samples_per_s * feedback.latency_s / samples)
                 new["Y"] = min(max(behind, 0.0), _MOST_Y)
@@ -232,7 +244,7 @@ class Joule(Policy):
                 "waited": state["waited"] + 1,
             }
             new["waited"][decision.devices] = 0
-            new["place"] = self._ladders.place_of(decision)
+            new["place"] = state["place"] if decision.survey else self._ladders.place_of(decision)
             limit_s = self._limit_s(observation, np.flatnonzero(observation.online))
             new["Z"] = min(max(state["Z"] + feedback.latency_s / limit_s - 1, 0.0), _MOST_Z)
             new["B"] = math.log(self._prices(observation, pace, state)[observation.online].max())
@@ -240,7 +252,7 @@ class Joule(Policy):
 
 
 def _pressing(owed: float) -> float:
-    return min(owed, 0.5 + owed / _MOST_Z)
+    return min(owed, 4 * _V + owed / _MOST_Z)
 
 
 def _middle(values: Floats) -> float:

@@ -7,12 +7,15 @@ its share, however seldom a costly device is chosen and whenever it is online.
 
 import numpy as np
 
-from joulefl.core.records import Floats, Ints
+from joulefl.core.records import Bools, Floats, Ints
 
-#: An absent device is owed at most this many rounds of its share. The model has forgotten older rounds.
+#: An absent device is owed at most this many rounds of its share, or what earns it a whole round.
+#: The model has forgotten older rounds.
 _MOST_ROUNDS = 40
 #: A reply counts at least this much of its device's share, and at most this many times an equal part.
 _LEAST_WEIGHT, _MOST_WEIGHT = 0.25, 3.0
+#: The part of a debt that one turn repays.
+_REPAID = 0.25
 
 
 def by_claim(owed: Floats, waited: Floats, shares: Floats, costs: Floats) -> Ints:
@@ -24,18 +27,22 @@ def by_claim(owed: Floats, waited: Floats, shares: Floats, costs: Floats) -> Int
     return np.argsort(-claims / np.sqrt(costs), kind="stable")
 
 
-def weights(owed: Floats, shares: Floats, taken: Floats) -> Floats:
-    """Return the weights that leave the queues of those `taken` (1 or 0, [..., device]) level.
+def weights(owed: Floats, shares: Floats, taken: Bools) -> Floats:
+    """Return the weights of the devices `taken` ([..., device]).
 
-    That is the least drift Σ(F − w)² for Σw = 1, but for the bounds on a weight.
+    Turns go by share, so weights are equal, but for a device whose share exceeds what a turn in every round
+    would give it. Uneven weights add noise, so what one is owed more than the others is repaid in parts.
 
-    >>> weights(np.array([0.9, 0.5, 0.1]), np.full(3, 1 / 3), np.array([1.0, 1.0, 0.0])).round(2).tolist()
-    [0.7, 0.3, 0.0]
+    >>> weights(np.array([0.9, 0.1, 0.0]), np.full(3, 1 / 3), np.arange(3) < 2).round(2).tolist()
+    [0.6, 0.4, 0.0]
     """
     count = taken.sum(axis=-1, keepdims=True)
-    level = ((taken * owed).sum(axis=-1, keepdims=True) - 1) / count
+    large = taken & (shares * count > 1)
+    rest = 1 - (large * shares).sum(axis=-1, keepdims=True)
+    usual = np.maximum(shares, rest / np.maximum(count - large.sum(axis=-1, keepdims=True), 1))
+    more_owed = owed - (taken * owed).sum(axis=-1, keepdims=True) / count
     bounded = taken * np.clip(
-        owed - level, _LEAST_WEIGHT * shares, _MOST_WEIGHT * np.maximum(shares, 1 / count)
+        usual + _REPAID * more_owed, _LEAST_WEIGHT * shares, _MOST_WEIGHT * np.maximum(shares, 1 / count)
     )
     return bounded / bounded.sum(axis=-1, keepdims=True)
 
@@ -44,5 +51,5 @@ def after_round(owed: Floats, shares: Floats, devices: Ints, given: Floats) -> F
     """Return the queues once `devices` have had the weights `given`. Their sum stays the same."""
     owed = owed.copy()
     owed[devices] -= given / given.sum()
-    due = shares * (owed < np.maximum(_MOST_ROUNDS * shares, 1))
+    due = shares * (owed < np.maximum(_MOST_ROUNDS * shares, 1 / _REPAID))
     return owed + due / due.sum() if due.any() else owed

@@ -3,9 +3,10 @@
 A step along the exact gradient counts as s *effective samples*, where s is the gradient's noise scale
 (McCandlish et al., 2018). Devices with weights w, which each take H steps on batches of B, then give
 
-    u = s / [(steps(H) · (1 + h·(Σw² − 1/N)) + s·Σ w²/(B·H)) · (1 + up) · (1 + down)]
+    u = s / [((steps(H) · (1 + h·(Σw² − 1/N)) + s·Σ w²/(B·H)) · (1 + up) + floor) · (1 + down)]
 
-where h is how far the N devices' gradients differ, and `up` and `down` are what the codec loses each way.
+where h is how far the N devices' gradients differ, `up` and `down` are what the codec loses each way, and
+`floor` is the part of its noise that no larger batch makes up for.
 A small round is worth its samples, and a large one much less.
 """
 
@@ -19,6 +20,8 @@ from joulefl.core.records import Feedback, Floats, State
 #: The noise scale and the devices' difference before any is measured. Surveys are few and noisy, so they
 #: move these only half way, in logs.
 _USUAL_NOISE, _USUAL_DIFFERENCE = 150.0, 1.0
+#: The usual values count as a survey whose batches held this much signal. Tiny batches hold less.
+_USUAL_SIGNAL = 0.08
 #: What is measured is kept within this factor of the usual.
 _WIDEST = 30.0
 #: The share of what was measured that outlasts the next measurement.
@@ -29,9 +32,9 @@ _MOST_LOCAL_GAIN = 9.0
 _LOCAL_LOSS = 0.4
 #: The codec's squared error at 1 bit, over the squared norm: on a gradient, and on a change of the weights.
 _USUAL_ERRORS = (0.15, 0.55)
-#: Orthogonalising raises the codec's noise with the faint directions, so a gradient loses this many times
+#: Orthogonalising raises the codec's noise with the faint directions, so a gradient's floor is this many times
 #: the error's root. A change was orthogonalised before it was coded, and loses this many times the error.
-_GRADIENT_LOSS, _CHANGE_LOSS = 2.5, 0.4
+_GRADIENT_FLOOR, _CHANGE_LOSS = 12.0, 0.4
 #: The loss at 1 bit down for each round since a device's last turn, and the rounds that count.
 _DOWNLINK_LOSS, _MOST_STALE = 0.06, 30
 
@@ -57,12 +60,14 @@ class Traits:
         gain = (1 + (steps - 1) / _MOST_LOCAL_GAIN) / steps
         disagreement = self.difference * np.maximum(squares.sum(axis=-1) - 1 / fleet, 0)
         noise = gain * (1 + disagreement) + self.noise_scale * (squares / samples).sum(axis=-1)
-        error = self.coding_errors[1 * local] * (weights * error_shape(bits)).sum(axis=-1)
+        shapes = weights * error_shape(bits)
+        error = self.coding_errors[1 * local] * shapes.sum(axis=-1)
         # A local step is as long on a device that has little left to learn as on one that has much.
         drift = _LOCAL_LOSS + (steps - 1) * self.loss_spread**2 / 2
-        up = np.where(local, drift + _CHANGE_LOSS * error, _GRADIENT_LOSS * np.sqrt(error))
+        floor = _GRADIENT_FLOOR * np.sqrt(self.coding_errors[0] * (weights * shapes).sum(axis=-1))
+        noise = np.where(local, noise * (1 + drift + _CHANGE_LOSS * error), noise * (1 + error) + floor)
         stale = np.minimum(fleet / (weights > 0).sum(axis=-1), _MOST_STALE)
-        return self.noise_scale / (noise * (1 + up) * (1 + _DOWNLINK_LOSS * stale * error_shape(down_bits)))
+        return self.noise_scale / (noise * (1 + _DOWNLINK_LOSS * stale * error_shape(down_bits)))
 
 
 def error_shape(bits: Any) -> Any:
@@ -75,7 +80,8 @@ def start() -> State:
 
 
 def traits(state: State) -> Traits:
-    signal, difference, noise = state["gradient_parts"].tolist()
+    usual_parts = _USUAL_SIGNAL * np.array([1, _USUAL_DIFFERENCE, _USUAL_NOISE])
+    signal, difference, noise = (state["gradient_parts"] + usual_parts).tolist()
 
     def half_way(part: float, usual: float) -> float:
         ratio = part / signal / usual if signal > 0 else _WIDEST if part > 0 else 1

@@ -27,8 +27,8 @@ _USUAL_VALUE = 0.125
 _BLUR = 0.075
 #: Muon's polynomial (Jordan et al., 2024). Three passes raise a faint direction about 40 times.
 _NEWTON_SCHULZ, _PASSES = (3.4445, -4.775, 2.0315), 3
-#: To first order, a step may promise to remove at most this many times the loss.
-_MOST_PROMISE = 3.0
+#: To first order, a round may promise to remove at most this many times the loss.
+_MOST_PROMISE = 1.5
 #: The arithmetic of a cycle in a matrix product, and the cycles of the other passes over each weight.
 _FLOPS_PER_CYCLE, _CYCLES_PER_WEIGHT = 14.0, 8.0
 
@@ -96,12 +96,12 @@ class Shaping:
 
 
 def trusted_rate(rate: float, slope: float, loss: float) -> float:
-    """Lower a learning rate where the loss is steep: 1/result = 1/rate + slope / (3·|loss|).
+    """Lower a learning rate where the loss is steep: 1/result = 1/rate + slope / (1.5·|loss|).
 
     `slope` is the fall of the loss along the step, for each unit of learning rate. This is Polyak's bound.
     It shortens the steps of deep models, small batches and badly scaled inputs, whatever the loss's unit.
 
-    >>> trusted_rate(0.01, slope=0.0, loss=2.0), trusted_rate(0.01, slope=600.0, loss=2.0)
+    >>> trusted_rate(0.01, slope=0.0, loss=2.0), trusted_rate(0.01, slope=300.0, loss=2.0)
     (0.01, 0.005)
     """
     room = _MOST_PROMISE * abs(loss)
