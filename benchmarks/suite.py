@@ -18,7 +18,7 @@ from suite_report import CEILING, CODEC, FIXED, JOULE, STOCK, Results, plot, pri
 from joulefl.core.loader import load_scenario
 from joulefl.lab.batch import run_many
 from joulefl.lab.centralised import train_centrally
-from joulefl.lab.tune import tune
+from joulefl.lab.tune import NoTrialReached, tune
 
 Settings = dict[str, Any]
 
@@ -27,6 +27,8 @@ TUNED = Path(__file__).with_name("suite_tuned.json")
 FIRST_REPORTED_SEED = 100
 #: A reported run is given up at this many times the joules that tuning found for stock Flower, or for itself.
 GIVE_UP = 4
+#: A search's first trials are given up at this many times the seconds of the best stock Flower so far.
+PATIENCE = 1.5
 
 
 @dataclass(frozen=True)
@@ -76,28 +78,40 @@ def search(
     guesses: Sequence[Settings] = (),
 ) -> None:
     """Tune one policy for a row, starting from the best settings known, and keep what it finds."""
-    tuned = json.loads(TUNED.read_text())
-    known = [tuned.get(case, {}).get(name, {}).get(policy) for name in (row, STOCK)]
-    best = tune(
-        case,
-        policy,
-        trials,
-        options.out / "tuning" / case / f"{row}-{policy}",
-        overrides=settings_of(case, policy, options),
-        seeds=range(CASES[case].tuning_seeds),
-        codec=row == CODEC,
-        guesses=guesses or [next((found["settings"] for found in known if found), {})],
-        patience=1,
-    )
-    tuned.setdefault(case, {}).setdefault(row, {})[policy] = asdict(best)
+    tuned, held = json.loads(TUNED.read_text()), settings_of(case, policy, options)
+    rows, folder = tuned.setdefault(case, {}), options.out / "tuning" / case / f"{row}-{policy}"
+    known = [rows.get(name, {}).get(policy, {}).get("settings") for name in (row, STOCK)]
+    within_s = load_scenario(case, held).targets.within_s
+    times_s = [PATIENCE * found["time_s"] for found in _reached(rows.get(STOCK, {})).values()]
+    try:
+        best = asdict(
+            tune(
+                case,
+                policy,
+                trials,
+                folder,
+                overrides=held,
+                seeds=range(CASES[case].tuning_seeds),
+                codec=row == CODEC,
+                guesses=guesses or [next(filter(None, known), {})],
+                patience=min(times_s, default=within_s) / within_s,
+            )
+        )
+    except NoTrialReached:
+        best = {"trials": trials}
+    rows.setdefault(row, {})[policy] = best
     TUNED.write_text(json.dumps(tuned, indent=1, sort_keys=True) + "\n")
+
+
+def _reached(searches: dict[str, Settings]) -> dict[str, Settings]:
+    return {policy: found for policy, found in searches.items() if "settings" in found}
 
 
 def measure(case: str, row: str, seeds: int, options: argparse.Namespace) -> list[dict[str, Any]]:
     """Return a row's summaries on fresh seeds. A rival is the policy that did best in tuning."""
     tuned, policy, settings = json.loads(TUNED.read_text())[case], "joule", {}
     if row != JOULE:
-        policy, best = min(tuned[row].items(), key=lambda found: found[1]["energy_j"])
+        policy, best = min(_reached(tuned[row]).items(), key=lambda found: found[1]["energy_j"])
         settings = best["settings"]
     if policy not in ("joule", "fixed"):
         settings = settings | {"targets.energy_j": GIVE_UP * best["energy_j"]}

@@ -48,6 +48,7 @@ def turn_shares(samples: Ints, turns: int) -> Floats:
     """
     if turns >= len(samples):
         return np.ones(len(samples))
-    # If the j largest devices get a whole turn each, the others share what is left.
+    # If the j largest devices get a whole turn each, the others share what is left, at so many turns
+    # a sample. Too small a j wastes turns on devices that cannot use them, so the true rate is the highest.
     samples_left = np.sort(samples).cumsum()[::-1][:turns]
     return np.minimum(samples * np.max((turns - np.arange(turns)) / samples_left), 1.0)

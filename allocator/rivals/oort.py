@@ -9,6 +9,8 @@ from joulefl.core.records import Decision, Feedback, Floats, Ints, Observation, 
 _EXPLORATION, _EXPLORATION_DECAY, _LEAST_EXPLORATION = 0.9, 0.98, 0.3
 _STRAGGLER_POWER, _FIRST_PERCENTILE = 2, 30.0
 _PACER_ROUNDS, _PACER_PERCENTILES = 20, 5.0
+#: The pacer admits slower devices if a window's utility is this near the last one's, and fewer if this far.
+_FLAT_CHANGE, _SHARP_CHANGE = 0.1, 5.0
 _CLIP_QUANTILE, _CUT_OFF, _SAMPLE_WINDOW = 0.9, 0.05, 5
 _OVERCOMMITMENT, _LEAST_CANDIDATES_A_PLACE = 1.3, 10
 
@@ -77,9 +79,9 @@ class Oort(PacedPolicy):
             last_round[heard] = last_round[stragglers] = observation.round
         if observation.round % _PACER_ROUNDS == 0:
             now, before = state["window_utility"], state["last_window_utility"]
-            if before and abs(now - before) <= 0.1 * before:
+            if before and abs(now - before) <= _FLAT_CHANGE * before:
                 state["percentile"] = min(state["percentile"] + _PACER_PERCENTILES, 100.0)
-            elif before and abs(now - before) >= 5 * before:
+            elif before and abs(now - before) >= _SHARP_CHANGE * before:
                 state["percentile"] = max(state["percentile"] - _PACER_PERCENTILES, _PACER_PERCENTILES)
             state |= {"window_utility": 0.0, "last_window_utility": now}
         return state | {"utility": utility, "last_round": last_round}

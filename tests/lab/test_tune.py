@@ -54,7 +54,7 @@ def test_the_winner_is_the_one_that_whole_runs_find_and_its_file_repeats_it(tmp_
 
 def test_losers_are_stopped_at_the_best_cost_and_hopeless_ones_before(tmp_path):
     search(tmp_path, 4, (0.05, 0.03, 1e-4, 10))
-    best, slower, hopeless, diverging = (trial.user_attrs["laps"] for trial in trials_in(tmp_path))
+    best, slower, hopeless, diverging = (trial.user_attrs["runs"] for trial in trials_in(tmp_path))
     assert len(slower) == len(hopeless) == len(diverging) == 1
     assert 1.25 < slower[0]["energy_j"] / best[0]["energy_j"] < 1.4
     assert max(hopeless[0]["energy_j"], diverging[0]["energy_j"]) < 0.5 * best[0]["energy_j"]
@@ -64,7 +64,7 @@ def test_an_interrupted_search_ends_as_an_unbroken_one(tmp_path, monkeypatch):
     whole = search(tmp_path / "whole", 6)
     search(tmp_path / "broken", 4)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tuning, "race", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(tuning, "run_trial", Mock(side_effect=KeyboardInterrupt))
         search(tmp_path / "broken", 6)
     assert search(tmp_path / "broken", 6) == whole
     tried = [[t.params for t in trials_in(tmp_path / name) if t.user_attrs] for name in ("whole", "broken")]
@@ -103,3 +103,9 @@ def test_the_command_holds_what_is_set_and_refuses_a_policy_with_nothing_to_tune
     best = load_scenario(tmp_path / "best.toml")
     assert (best.policy.name, best.policy.plan.batch, best.codec.name) == ("fedprox", 8, "none")
     assert "Tune one of fedavg" in str(CliRunner().invoke(app, [*command, "--policy=joule"]).exception)
+
+
+def test_a_step_size_that_the_optimizer_ignores_is_not_searched():
+    for optimizer, searched in (("muon", False), ("adam", True)):
+        base = load_scenario("shelf", {"policy.name": "fixed", "optimizer.name": optimizer})
+        assert (RATE in search_space(base, codec=False)) == searched

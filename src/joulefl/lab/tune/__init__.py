@@ -1,6 +1,6 @@
 """Search a rival's settings for the least whole bill to the target, with Optuna's TPE sampler.
 
-Trials race the best so far on the same seeds (see `race`). The study is a journal of JSON lines.
+A trial is pruned once it has lost to the best one on the same seeds. The study is a journal of JSON lines.
 """
 
 import logging
@@ -21,7 +21,7 @@ from joulefl.core.files import write_atomically
 from joulefl.core.loader import load_scenario
 from joulefl.core.scenario import Scenario
 from joulefl.core.tables import flatten
-from joulefl.lab.tune.race import Lap, projected_j, race, total_j
+from joulefl.lab.tune.pruning import SeedRun, projected_j, run_trial, total_j
 from joulefl.lab.tune.space import Space, nearest, neighbourhood, search_space
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,13 @@ _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
 #: Trials before the sampler starts to model the results. Its default of 10 is a third of a small search.
 _RANDOM_TRIALS = 3
 #: A few dozen trials cannot cover ten wide ranges, so most stay near the best one.
-_LEAP_EVERY, _CHANGED_SETTINGS = 5, 3
+_GLOBAL_EVERY, _CHANGED_SETTINGS = 5, 3
 
 Settings = Mapping[str, Any]
+
+
+class NoTrialReached(JouleflError):
+    """A search ended with no trial at the target. Its folder holds them all, so it can go on."""
 
 
 @dataclass(frozen=True)
@@ -80,19 +84,19 @@ def tune(
         starts = [nearest(space, flatten(base.model_dump()) | dict(guess)) for guess in guesses]
         while len(done := study.get_trials(deepcopy=False, states=_FINISHED)) < trials:
             trial = _ask(study, space, starts, done)
-            runs = [_scenario(base, trial.params | {"run.stop_at_target": True}, seed) for seed in seeds]
-            best = _laps(_best(study))
-            _tell(study, trial, race(runs, best, patience), best, len(seeds))
+            scenarios = [_scenario(base, trial.params | {"run.stop_at_target": True}, seed) for seed in seeds]
+            best = _runs(_best(study))
+            _tell(study, trial, run_trial(scenarios, best, patience), best, len(seeds))
             if leader := _best(study):
                 write_atomically(out / BEST, _scenario(base, leader.params).to_toml().encode())
         if not (leader := _best(study)):
-            raise JouleflError(
+            raise NoTrialReached(
                 f"none of {len(done)} trials reached the target within {patience:g} times targets.within_s. "
                 "Repeat the command with more --trials, or ease the target"
             )
-    laps = _laps(leader)
-    energy_j, time_s = sum(lap.energy_j for lap in laps), sum(lap.time_s for lap in laps)
-    return Tuned(dict(leader.params), energy_j / len(laps), time_s / len(laps), len(done))
+    runs = _runs(leader)
+    energy_j, time_s = sum(run.energy_j for run in runs), sum(run.time_s for run in runs)
+    return Tuned(dict(leader.params), energy_j / len(runs), time_s / len(runs), len(done))
 
 
 @contextmanager
@@ -121,33 +125,35 @@ def _open_study(out: Path, search: dict[str, Any]) -> Iterator[optuna.Study]:
 def _ask(
     study: optuna.Study, space: Space, starts: list[dict[str, Any]], done: list[FrozenTrial]
 ) -> optuna.Trial:
-    """Begin the next trial: a guess, a change to a few of the best trial's settings, or a leap anywhere."""
+    """Begin the next trial: a guess, a change to a few of the best trial's settings, or any point."""
     generator = rng.generator(0, "tune", len(done))
     study.sampler = optuna.samplers.TPESampler(
         n_startup_trials=_RANDOM_TRIALS, seed=int(generator.integers(2**32))
     )
     if untried := [start for start in starts if all(start != trial.params for trial in done)]:
         study.enqueue_trial(untried[0])
-    elif (leader := _best(study)) and len(done) % _LEAP_EVERY:
+    elif (leader := _best(study)) and len(done) % _GLOBAL_EVERY:
         kept = generator.permutation(sorted(space))[_CHANGED_SETTINGS:].tolist()
         study.enqueue_trial({key: leader.params[key] for key in kept})
         space = neighbourhood(space, leader.params)
     return study.ask(space)
 
 
-def _tell(study: optuna.Study, trial: optuna.Trial, laps: list[Lap], best: list[Lap], seeds: int) -> None:
+def _tell(
+    study: optuna.Study, trial: optuna.Trial, runs: list[SeedRun], best: list[SeedRun], seeds: int
+) -> None:
     """Record a trial. Optuna ranks the stopped ones by their last step, then by the value there."""
-    trial.set_user_attr("laps", list(map(asdict, laps)))
-    if len(laps) == seeds and laps[-1].reached:
-        study.tell(trial, total_j(laps) / seeds)
-        outcome = f"{sum(lap.energy_j for lap in laps) / seeds:.3g} J"
+    trial.set_user_attr("runs", list(map(asdict, runs)))
+    if len(runs) == seeds and runs[-1].reached:
+        study.tell(trial, total_j(runs) / seeds)
+        outcome = f"{sum(run.energy_j for run in runs) / seeds:.3g} J"
     else:
         if best:
-            trial.report(projected_j(laps, best), step=1)
-        elif laps[-1].curve:
-            trial.report(-laps[-1].curve[-1][1], step=0)
+            trial.report(projected_j(runs, best), step=1)
+        elif runs[-1].curve:
+            trial.report(-runs[-1].curve[-1][1], step=0)
         study.tell(trial, state=TrialState.PRUNED)
-        outcome = f"stopped after {laps[-1].energy_j:.3g} J, in run {len(laps)} of {seeds}"
+        outcome = f"stopped after {runs[-1].energy_j:.3g} J, in run {len(runs)} of {seeds}"
     log.info("Trial %d: %s (%s)", trial.number + 1, outcome, describe(trial.params))
 
 
@@ -161,8 +167,8 @@ def _best(study: optuna.Study) -> FrozenTrial | None:
     return study.best_trial if study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]) else None
 
 
-def _laps(trial: FrozenTrial | None) -> list[Lap]:
-    return [Lap(**lap) for lap in trial.user_attrs["laps"]] if trial else []
+def _runs(trial: FrozenTrial | None) -> list[SeedRun]:
+    return [SeedRun(**run) for run in trial.user_attrs["runs"]] if trial else []
 
 
 def _scenario(base: Scenario, settings: Settings, seed: int | None = None) -> Scenario:

@@ -55,6 +55,8 @@ def search_space(scenario: Scenario, codec: bool) -> Space:
     if name not in SPACES:
         raise InputError(f"{name} has no settings to search. Tune one of {', '.join(SPACES)}")
     space = dict(SPACES[name])
+    if scenario.optimizer.name == "muon":  # Its local steps take their size from optimizer.learning_rate.
+        space.pop("task.local_learning_rate", None)
     if name != "paper":
         space["policy.plan.devices"] = IntDistribution(1, scenario.devices.count, log=True)
     if codec:

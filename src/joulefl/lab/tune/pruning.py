@@ -8,7 +8,7 @@ import numpy as np
 
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.run import Targets
-from joulefl.lab.simulation import run
+from joulefl.lab import simulation
 from joulefl.server.callbacks.base import Callback, Status
 from joulefl.server.runs.record import Round
 
@@ -31,7 +31,7 @@ def cost_j(energy_j: float, time_s: float, rounds: int, targets: Targets) -> flo
 
 
 @dataclass
-class Lap:
+class SeedRun:
     """A trial's run on one seed."""
 
     reached: bool = False
@@ -41,7 +41,7 @@ class Lap:
     curve: list[tuple[float, float]] = field(default_factory=list)
     """Pairs of the joules so far and the smoothed estimate, signed so that higher is better."""
 
-    def lag(self, best: "Lap") -> float:
+    def lag(self, best: "SeedRun") -> float:
         """Return how many times the joules of `best` this run has taken to get as far as it has."""
         if not (self.curve and best.curve):
             return 1.0
@@ -49,71 +49,71 @@ class Lap:
         return self.energy_j / float(np.interp(self.curve[-1][1], np.maximum.accumulate(scores), spent_j))
 
 
-def race(scenarios: Sequence[Scenario], best: Sequence[Lap], patience: float) -> list[Lap]:
+def run_trial(scenarios: Sequence[Scenario], best: Sequence[SeedRun], patience: float) -> list[SeedRun]:
     """Run a trial's scenarios, one for each seed, until one of them misses the target or is stopped.
 
     `best` is empty while no trial has finished. A run then gets `patience` times `targets.within_s`.
     """
-    laps: list[Lap] = []
+    runs: list[SeedRun] = []
     for index, scenario in enumerate(scenarios):
         allowed_j = min(_SEED_SLACK * total_j(best[: index + 1]), total_j(best)) if best else math.inf
         longest_s = math.inf if best else patience * scenario.targets.within_s
-        watch = _Watch(best[index] if best else None, allowed_j - total_j(laps), longest_s)
-        laps.append(watch.play(scenario))
-        if not laps[-1].reached:
+        pruner = _Pruner(best[index] if best else None, allowed_j - total_j(runs), longest_s)
+        runs.append(pruner.play(scenario))
+        if not runs[-1].reached:
             break
-    return laps
+    return runs
 
 
-def total_j(laps: Sequence[Lap]) -> float:
-    return sum(lap.cost_j for lap in laps)
+def total_j(runs: Sequence[SeedRun]) -> float:
+    return sum(run.cost_j for run in runs)
 
 
-def projected_j(laps: Sequence[Lap], best: Sequence[Lap]) -> float:
+def projected_j(runs: Sequence[SeedRun], best: Sequence[SeedRun]) -> float:
     """Return a guess at the mean cost of a trial that was stopped, had it been left to finish."""
-    last, rival = laps[-1], best[len(laps) - 1]
-    spent_j = total_j(laps[:-1]) + max(last.cost_j, rival.cost_j * last.lag(rival))
-    return spent_j / total_j(best[: len(laps)]) * total_j(best) / len(best)
+    last, rival = runs[-1], best[len(runs) - 1]
+    spent_j = total_j(runs[:-1]) + max(last.cost_j, rival.cost_j * last.lag(rival))
+    return spent_j / total_j(best[: len(runs)]) * total_j(best) / len(best)
 
 
-class _Lost(Exception):
+class _Pruned(Exception):
     """Ends a run from inside."""
 
 
-class _Watch(Callback):
-    def __init__(self, best: Lap | None, allowed_j: float, longest_s: float) -> None:
+class _Pruner(Callback):
+    def __init__(self, best: SeedRun | None, allowed_j: float, longest_s: float) -> None:
         self._best, self._allowed_j, self._longest_s = best, allowed_j, longest_s
-        self._lap = Lap()
+        self._run = SeedRun()
         self._sums = [0.0]
         """The running sums of the estimates."""
 
-    def play(self, scenario: Scenario) -> Lap:
-        lap = self._lap
+    def play(self, scenario: Scenario) -> SeedRun:
+        run = self._run
         try:
-            summary = run(scenario, callbacks=[self]).summary
-        except _Lost:
+            summary = simulation.run(scenario, callbacks=[self]).summary
+        except _Pruned:
             pass
         else:
-            lap.reached = summary["reached"]
+            run.reached = summary["reached"]
             self._spent(summary["energy_j"], summary["time_s"], summary["rounds"], scenario.targets)
-        kept = np.geomspace(1, max(len(lap.curve), 1), _CURVE_POINTS).round().astype(int) - 1
-        lap.curve = [lap.curve[index] for index in np.unique(kept)] if lap.curve else []
-        return lap
+        kept = np.geomspace(1, max(len(run.curve), 1), _CURVE_POINTS).round().astype(int) - 1
+        run.curve = [run.curve[index] for index in np.unique(kept)] if run.curve else []
+        return run
 
     def after_round(self, status: Status, record: Round) -> None:
-        lap, best, totals = self._lap, self._best, status.totals
+        run, best, totals = self._run, self._best, status.totals
         self._spent(totals.energy_j, totals.time_s, totals.rounds, status.targets)
         if (score := record.score if record.estimate is None else record.estimate) is not None:
             # The mean of the latest third: a run of small, noisy rounds is smoothed over more of them.
             self._sums.append(self._sums[-1] + status.metric.sign * score)
             window = max(len(self._sums) // 3, 1)
-            lap.curve.append((lap.energy_j, (self._sums[-1] - self._sums[-1 - window]) / window))
+            run.curve.append((run.energy_j, (self._sums[-1] - self._sums[-1 - window]) / window))
         if totals.reached:
             return
-        hopeless = best and lap.cost_j > _EARLIEST * best.cost_j and lap.lag(best) > _LAG
-        if hopeless or lap.cost_j > self._allowed_j or lap.time_s > self._longest_s:
-            raise _Lost
+        hopeless = best and run.cost_j > _EARLIEST * best.cost_j and run.lag(best) > _LAG
+        if hopeless or run.cost_j > self._allowed_j or run.time_s > self._longest_s:
+            raise _Pruned
 
     def _spent(self, energy_j: float, time_s: float, rounds: int, targets: Targets) -> None:
-        self._lap.energy_j, self._lap.time_s = energy_j, time_s
-        self._lap.cost_j = cost_j(energy_j, time_s, rounds, targets)
+        self._run.energy_j, self._run.time_s = energy_j, time_s
+        self._run.cost_j = cost_j(energy_j, time_s, rounds, targets)
