@@ -90,7 +90,6 @@ class Device:
             enrol(self._address, self._token, self._folder)
             self._credentials = load_credentials(self._folder)
         assert self._credentials
-        probe(self._address, self._credentials, SERVER)
         outbox: SimpleQueue[bytes] = SimpleQueue()
         with dial(self._address, self._credentials) as channel:
             stream = flower_compat.open_stream(channel, iter(outbox.get, b""))
@@ -101,6 +100,8 @@ class Device:
                     log.info("Joined %s as %s", self._address, self._credentials.name)
                 _work(app, stream, outbox)
             except grpc.RpcError as error:
+                if not self._joined:
+                    probe(self._address, self._credentials, SERVER)  # It says why, if the route is at fault.
                 raise explain(error, self._address) from None
             finally:
                 outbox.put(b"")

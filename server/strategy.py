@@ -38,8 +38,8 @@ from joulefl.tasks.base import Tensors, Trainer
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.05
-#: About the sizes of a `Setup` with its scenario, and of a `Hello`.
-_SETUP_BYTES, _HELLO_BYTES = 3400, 400
+#: About the sizes of a `Setup` with its scenario, and of a `Hello`, each with the opening of the connection.
+_SETUP_BYTES, _HELLO_BYTES = 5700, 1050
 
 
 class NoDevicesError(JouleflError):

@@ -30,7 +30,7 @@ def main(grid: Grid, context: Context) -> None:
     overrides = {"run.reply_timeout_s": REPLY_TIMEOUT_S} | parse_overrides(shlex.split(assignments))
     scenario = load_scenario(source, overrides)
     folder = Path(out or new_folder(Path("runs"), Path(source).stem)).absolute()
-    with RunLoop(scenario, folder, bool(context.run_config["resume"])) as job:
-        summary = job.run(grid)
+    with RunLoop(scenario, folder, bool(context.run_config["resume"])) as loop:
+        summary = loop.run(grid)
         write_report(folder)
     print(describe(summary, folder))

@@ -15,11 +15,11 @@ from joulefl.server.network.timing import Timed
 #: latency limit.
 _ROUND_TRIPS, _LIMIT_SHARE = 2.0, 0.15
 _LEAST_BYTES, _SMALL_MODEL_BYTES = 256, 4096
-_LARGE_BATCH, _MANY_STEPS = 64, 3
+_LARGE_BATCH, _MANY_STEPS = 256, 3
 #: A change of signal this large often moves Wi-Fi to another modulation, so the link is measured anew.
 _SIGNAL_SHIFT_DB = 8.0
-#: A surprise may overdraw the probes' share of the time by this many latency limits.
-_OVERDRAFT = 2.0
+#: After a surprise, probes may exceed their share of the time by this many latency limits.
+_MOST_EXCESS = 2.0
 #: A device counts as left out after this many rounds, and two more for each device of the fleet.
 _IDLE_ROUNDS = 8
 #: Rounds after which the whole fleet is probed again, to see how far its link is shared.
@@ -54,7 +54,7 @@ class ProbeSchedule:
         """Return the devices to probe now, and whether to time their processors too."""
         debt_s = self._share * max(self._paid_off_at_s - now_s, 0.0)
         surprising = [device for device in connected if device in self._surprising]
-        if surprising and debt_s <= _OVERDRAFT * limit_s:
+        if surprising and debt_s <= _MOST_EXCESS * limit_s:
             return surprising[:1], False
         if debt_s or not connected:
             return [], False

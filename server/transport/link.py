@@ -11,7 +11,10 @@ import grpc
 from joulefl.server.transport.exchange import Traffic
 
 #: What gRPC and HTTP/2 put around a message, with its share of the frames that regulate the flow.
-_FRAMING_BYTES = 14
+_FRAMING_BYTES = 42
+#: What opening a connection sends each way: the certificates, and HTTP/2's preamble.
+_OPENING_BYTES_DOWN, _OPENING_BYTES_UP = 2130, 875
+
 #: A frame to send, and the future of its answer. The answer is None if the stream ends first.
 _Exchange = tuple[bytes, "Future[bytes | None]"]
 
@@ -21,7 +24,7 @@ class Link:
 
     def __init__(self, node_id: int, name: str, proof: str, context: grpc.ServicerContext) -> None:
         self.node_id, self.name, self.proof = node_id, name, proof
-        self._traffic = Traffic()
+        self._traffic = Traffic(sent_bytes=_OPENING_BYTES_DOWN, received_bytes=_OPENING_BYTES_UP)
         self.ended = threading.Event()
         self._context = context
         self._outbox: SimpleQueue[_Exchange | None] = SimpleQueue()

@@ -21,7 +21,7 @@ from joulefl.core.settings.base import Batch
 
 RECORD = "joulefl"
 #: What Flower, gRPC and the fields that are not bytes add to a message, on average. TLS is left out.
-HEADER_BYTES = 320
+HEADER_BYTES = 200
 
 _from_json = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
 _Key = Annotated[str, Field(max_length=64)]

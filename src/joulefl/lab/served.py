@@ -33,15 +33,15 @@ def serve(
     """
     with ExitStack() as stack:
         remote = stack.enter_context(closing(RemoteEmulator(emulator, credentials))) if emulator else None
-        job = RunLoop(scenario, out, resume, remote, deployed=True)
-        scenario = job.strategy.scenario
-        layout, names = job.strategy.trainer.layout, scenario.devices.all_names
+        loop = RunLoop(scenario, out, resume, remote, deployed=True)
+        scenario = loop.strategy.scenario
+        layout, names = loop.strategy.trainer.layout, scenario.devices.all_names
         grid = StreamGrid(
             address, credentials, names, layout.weights + layout.buffers, scenario.run.reply_timeout_s
         )
-        with grid, job:
+        with grid, loop:
             log.info("Listening on %s for %d devices. The run folder is %s", address, len(names), out)
-            summary = job.run(grid, callbacks)
+            summary = loop.run(grid, callbacks)
             grid.finish()
 
             from joulefl.lab.report import write_report  # Its libraries need not sit in memory all run.
