@@ -1,5 +1,6 @@
 """The `joulefl` command."""
 
+import gc
 import logging
 import sys
 
@@ -28,6 +29,7 @@ for group in (runs, export, experiments, tune, figures, services, devices):
 
 def main() -> None:
     """Run a command. Exit status: 0 done, 2 bad input, 1 failed while running."""
+    gc.set_threshold(700, 10, 100)  # Fewer full collections, which slow the import of torch.
     handler = logging.StreamHandler()
     logging.getLogger("joulefl").addHandler(handler)
     logging.getLogger("joulefl").setLevel(logging.INFO)

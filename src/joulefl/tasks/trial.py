@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from joulefl.core.records import Ints, Vector
 from joulefl.tasks.additivity import agrees, is_mean, made_up_splits
@@ -20,6 +19,7 @@ from joulefl.tasks.batches import Part
 from joulefl.tasks.class_weights import ClassWeights, class_weights_of
 from joulefl.tasks.factory import seeded
 from joulefl.tasks.flat_module import FlatModule
+from joulefl.tasks.flops import FlopCounter
 from joulefl.tasks.kinds import flattened_maps
 from joulefl.tasks.metrics import Scored, States
 from joulefl.tasks.structure import Axes, detached, moved
@@ -127,9 +127,9 @@ class Trial:
 
     def _count_cycles(self) -> float:
         """Return the cycles of one sample's gradient, from its products and convolutions."""
-        counter, rows = FlopCounterMode(display=False), _ROWS[:3]
+        counter, rows = FlopCounter(), _ROWS[:3]
         with (
-            suppress(Exception),  # The counter fails on a model that takes gradients itself.
+            suppress(Exception),  # The count so far stands, if a model fails without its fused kernels.
             torch.backends.mkldnn.flags(enabled=False),  # It cannot see into fused kernels either.
             torch.backends.cudnn.flags(enabled=False),
             sdpa_kernel(SDPBackend.MATH),
@@ -137,7 +137,7 @@ class Trial:
         ):
             self._model.gradient(self._loss(*self._run(rows, training=True)))
         # Whatever the layers are, every weight's gradient has to be written.
-        return max(counter.get_total_flops() / len(rows) / FLOPS_PER_CYCLE, self._model.layout.weights)
+        return max(counter.flops / len(rows) / FLOPS_PER_CYCLE, self._model.layout.weights)
 
     def _first_loss(self, batch: Scored) -> Any:
         """A function may close over tensors on the processor, such as class weights. Then it runs there."""
