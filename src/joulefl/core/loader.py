@@ -50,6 +50,13 @@ class _Layers:
         if "devices.names" in upper:
             stale.add("devices.count")
         gone, origin = self.defaulted & stale, self.origin
+        task = [
+            upper.get(key)
+            for key in ("task.dataset", "task.factory")
+            if upper.get(key) != self.values.get(key)
+        ]
+        if any(name not in (None, "mnist", "mnist-sample") for name in task):
+            gone |= {"policy.expected_samples"} - origin.chosen  # A preset's guess is for its own task.
         if (profile := upper.get("devices.profile")) is not None:
             gone |= {key for key in self.defaulted if key.startswith("devices.") and key != "devices.count"}
             gone |= {f"devices.{name}" for name in overruled_by(profile)}
