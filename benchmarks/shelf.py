@@ -1,70 +1,99 @@
-"""A shelf of devices on one machine: a server in this process, and a client process behind each link."""
+"""A shelf of devices on one machine: a server in this process, and a process for each device behind one link.
 
-import os
+A dozen devices cannot all compute on a few cores. So each stands for a board that is `slowdown` times slower:
+it answers only once so many times its own processor time has passed.
+"""
+
+import json
+import logging
+import multiprocessing
 import socket
-import subprocess
-import sys
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec import to_builtins
 from throttle import Link
 
+from joulefl.client.app import Local, make_client_app
+from joulefl.client.stream import Device
 from joulefl.core.credentials import load_credentials
+from joulefl.core.messages import RECORD
 from joulefl.core.scenario import Scenario
 from joulefl.lab.served import serve
 from joulefl.server.callbacks.base import Callback, Status
-from joulefl.server.runs.record import Round
+from joulefl.server.runs.record import Round, Summary
 from joulefl.server.security.provision import provision
 
-#: Each link's rate, and its delay in each direction.
-LINKS = ((20e6, 0.010), (5e6, 0.020), (1e6, 0.040))
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["__main__", "joulefl.tasks.torch_trainer"])
 
 
 @contextmanager
-def shelf(command: Callable[[int, str], list[str]]) -> Iterator[tuple[str, list[Link]]]:
-    """Start `command(device, address)` behind each link. Yield the server's address, and the links."""
+def slowed(slowdown: float) -> Iterator[None]:
+    began_s, used_s = time.perf_counter(), time.thread_time()
+    yield
+    time.sleep(max(began_s + slowdown * (time.thread_time() - used_s) - time.perf_counter(), 0))
+
+
+@contextmanager
+def shelf(scenario: Scenario, device: Callable[..., None], *arguments: object) -> Iterator[tuple[str, Link]]:
+    """Start `device(index, address, *arguments)` for each, behind the scenario's link.
+
+    Yield the address at which to serve them, and the link.
+    """
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+    network = scenario.network
     with ExitStack() as stack:
-        links = [stack.enter_context(closing(Link(port, *link))) for link in LINKS]
-        for device, link in enumerate(links):
-            arguments = [sys.executable, *command(device, f"127.0.0.1:{link.port}")]
-            client = stack.enter_context(
-                subprocess.Popen(arguments, env=os.environ | {"OMP_NUM_THREADS": "1"})
-            )
-            stack.callback(client.kill)
-        yield f"127.0.0.1:{port}", links
+        link = stack.enter_context(closing(Link(port, network.goodput_bps, network.round_trip_s / 2)))
+        for index in range(scenario.devices.count):
+            process = _FORKS.Process(target=device, args=(index, link.address, *arguments))
+            process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        yield f"127.0.0.1:{port}", link
 
 
-class _Recorder(Callback):
-    def __init__(self, links: list[Link], after_round: Callable[[dict, list[Link]], None] | None) -> None:
-        self.lines: list[dict] = []
-        self._links, self._after_round = links, after_round
+def _client(index: int, address: str, folders: list[Path], slowdown: float) -> None:
+    logging.disable(logging.WARNING)
+    app = make_client_app(Local())
+
+    def slow_app(message, context):
+        began_s = time.perf_counter()
+        with slowed(slowdown if message.metadata.message_type != "query" else 1):
+            reply = app(message, context)
+        readings = json.loads(reply.content[RECORD].get("readings", "{}"))
+        if "busy_s" in readings:
+            stretch = (time.perf_counter() - began_s) / readings["busy_s"]
+            readings |= {key: stretch * readings[key] for key in ("busy_s", "compute_s")}
+            reply.content[RECORD]["readings"] = json.dumps(readings)
+        return reply
+
+    Device(address, folders[index]).run(slow_app)
+
+
+@dataclass
+class ShelfRun(Callback):
+    """Each round's record, and the wall-clock time at which it was done."""
+
+    rounds: list[Round]
+    ended_s: list[float]
+    link: Link
+    summary: Summary | None = None
 
     def after_round(self, status: Status, record: Round) -> None:
-        line = to_builtins(record)
-        self.lines.append(line | {"wire_bytes": sum(link.bytes for link in self._links)})
-        if self._after_round:
-            self._after_round(line, self._links)
+        self.rounds.append(record)
+        self.ended_s.append(time.perf_counter())
 
 
-def run_joulefl(
-    scenario: Scenario,
-    folder: Path,
-    options: Callable[[int], Sequence[str]] = lambda device: (),
-    after_round: Callable[[dict, list[Link]], None] | None = None,
-) -> list[dict]:
-    """Run a scenario with `joulefl client`s, and return its log. `wire_bytes` is all traffic so far."""
+def run_joulefl(scenario: Scenario, folder: Path, slowdown: float) -> ShelfRun:
     names, keys = scenario.devices.all_names, folder / "credentials"
-    provision(keys, names, [], enrol=False, add=(), revoke=())
-
-    def client(device: int, address: str) -> list[str]:
-        own = ["--credentials", str(keys / "devices" / names[device]), "--no-clock", *options(device)]
-        return ["-m", "joulefl", "client", "--server", address, *own]
-
-    with shelf(client) as (address, links):
-        recorder = _Recorder(links, after_round)
-        serve(scenario, address, load_credentials(keys / "server"), out=folder / "run", callbacks=[recorder])
-    return recorder.lines
+    provision(keys, names)
+    with shelf(scenario, _client, [keys / "devices" / name for name in names], slowdown) as (address, link):
+        run = ShelfRun([], [], link)
+        run.summary = serve(
+            scenario, address, load_credentials(keys / "server"), out=folder / "run", callbacks=[run]
+        )
+    return run

@@ -131,6 +131,7 @@ class MeasuredNetwork(Network):
             return self._joining(observation, exchange)
         if not len(devices):
             self._sleep(self._limit_s)
+            return self._charge(Timed.of(exchange, [], {}, self._limit_s))
         timed = self._timed(exchange, readings)
         off_s = np.abs(timed.transit_s - self._links.transit_s(timed.exchange))
         surprising = np.intersect1d(self._links.update(timed), devices[off_s >= _MATTERS * self._limit_s])

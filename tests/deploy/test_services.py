@@ -98,7 +98,7 @@ def test_a_client_runs_no_code_that_the_server_names_and_stays_light(tmp_path):
         "pathlib.Path(f'loaded-by-{sys.argv[1]}').touch()\n"
     )
     with Site(tmp_path, lms_settings(1, rounds=5) | {"codec": {"name": "codec.py:Mine"}}) as site:
-        server = site.server()
+        server = site.server(python=())
         site.client("device-1").ends(2, "--plugin")
         assert [path.name for path in tmp_path.glob("loaded-by-*")] == ["loaded-by-server"]
         client = site.client("device-1", "--plugin", "codec.py:Mine", python=("-X", "importtime"))

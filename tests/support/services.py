@@ -1,6 +1,8 @@
 """Real joulefl processes on loopback, for the tests and benchmarks of the services."""
 
+import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -9,12 +11,16 @@ from pathlib import Path
 
 import tomli_w
 
+from joulefl import cli
 from joulefl.core.loader import load_scenario
 from joulefl.server.runs.folder import ROUNDS, read_lines
 from joulefl.server.security.provision import provision
 
 #: Generous, for a loaded machine. Nothing waits this long unless it is failing.
-PATIENCE_S = 120
+PATIENCE_S = 240
+_FORKS = multiprocessing.get_context("forkserver")
+#: What takes a process seconds to import.
+_FORKS.set_forkserver_preload([__name__, "joulefl.lab.served", "joulefl.tasks.device_trainer"])
 
 
 def lms_settings(devices=3, **run):
@@ -44,15 +50,8 @@ def wait_until(condition, what="a condition", patience_s=PATIENCE_S):
     return result
 
 
-class Process(subprocess.Popen):
-    """A `joulefl` command whose output goes to a file."""
-
-    def __init__(self, log: Path, *arguments, python=()):
-        self.log = log
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        with log.open("w") as file:
-            command = [sys.executable, *python, "-m", "joulefl", *map(str, arguments)]
-            super().__init__(command, stdout=file, stderr=file, cwd=log.parent, env=environment)
+class Command:
+    """A running `joulefl` command whose output goes to the file `log`."""
 
     @property
     def output(self):
@@ -70,6 +69,50 @@ class Process(subprocess.Popen):
         assert self.wait(patience_s) == status, self.output
         assert saying in self.output
         assert "Traceback" not in self.output, self.output
+
+
+class Process(Command, subprocess.Popen):
+    """A command in a new interpreter, which takes the options in `python`."""
+
+    def __init__(self, log: Path, *arguments, python=()):
+        self.log = log
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        with log.open("w") as file:
+            command = [sys.executable, *python, "-m", "joulefl", *map(str, arguments)]
+            super().__init__(command, stdout=file, stderr=file, cwd=log.parent, env=environment)
+
+
+class Fork(Command):
+    """A command in a process of its own that starts with the libraries loaded."""
+
+    def __init__(self, log: Path, *arguments):
+        self.log = log
+        log.touch()
+        self._process = _FORKS.Process(target=_command, args=(log, [*map(str, arguments)], dict(os.environ)))
+        self._process.start()
+        self.pid, self.kill, self.terminate = self._process.pid, self._process.kill, self._process.terminate
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+
+def _command(log, arguments, environment):
+    os.chdir(log.parent)
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.modules["torch"].set_num_threads(1)
+    with log.open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    sys.argv = ["joulefl", *arguments]
+    cli.main()
 
 
 class Site:
@@ -93,9 +136,12 @@ class Site:
             process.kill()
             process.wait()
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, python=None):
+        """Start a command: in a new interpreter if there are options for `python`, even none."""
         log = self.folder / f"{len(self._processes)}-{arguments[0]}.log"
-        self._processes.append(Process(log, *arguments, **options))
+        self._processes.append(
+            Fork(log, *arguments) if python is None else Process(log, *arguments, python=python)
+        )
         return self._processes[-1]
 
     def emulator(self):
@@ -103,11 +149,18 @@ class Site:
             "emulator", self.file, "--listen", self.emulator_address, "--credentials", self.keys / "emulator"
         )
 
-    def server(self, *options, remote=False):
+    def server(self, *options, remote=False, **more):
         options += ("--emulator", self.emulator_address) if remote else ()
         options += () if "--runs" in options else ("--out", self.out)
         return self.start(
-            "server", self.file, "--listen", self.address, "--credentials", self.keys / "server", *options
+            "server",
+            self.file,
+            "--listen",
+            self.address,
+            "--credentials",
+            self.keys / "server",
+            *options,
+            **more,
         )
 
     def client(self, name, *options, address=None, **more):
