@@ -1,14 +1,17 @@
 """The report of one run."""
 
+import io
 import json
 import re
 import shutil
 import tracemalloc
+from base64 import b64decode
 
 import numpy as np
 import pytest
 from checkout import ROOT
 from made_up_runs import BEST, MISSED, ODD_TEXT, device, line, parts, summary, write_run
+from matplotlib.image import imread
 from pages import Page
 
 import joulefl
@@ -181,6 +184,16 @@ def test_a_long_log_is_folded_without_losing_a_joule_or_a_spike(tmp_path):
     assert (
         np.sum([span.bits for span in digest.spans], axis=0).tolist() == [2 * rounds, 0, 4 * rounds] + [0] * 6
     )
+
+
+def test_a_device_that_is_seldom_chosen_is_drawn_paler(tmp_path):
+    lines = [
+        line(n, [device("device-1"), *[device("device-2")] * (n % 2)]) for n in range(1, 2 * MAX_SPANS + 1)
+    ]
+    pictures = [link for link in Page(write_run(tmp_path, lines)).links if link.startswith("data:image/png")]
+    opacity = imread(io.BytesIO(b64decode(pictures[0].partition(",")[2])))[:, 0, 3]
+    always, half_the_time, never, *_ = sorted(opacity, reverse=True)
+    assert 1 == always > half_the_time > never == 0
 
 
 def test_memory_does_not_grow_with_the_rounds(tmp_path):

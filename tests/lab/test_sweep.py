@@ -187,6 +187,7 @@ def test_text_is_no_formula_and_no_path(tmp_path):
         ("compare --policies joule,Joule", "same scenario"),
         ("compare --policies ,", "one or more values"),
         ("compare --policies joule,nowhere.py:Mine", "nowhere.py"),
+        ("compare --policies joule,nowhere.toml", "nowhere.toml"),
         ("compare --policies joule --set policy.name=paper", "both varied and set"),
         ("compare --policies joule --set run.seed=4", "--first-seed"),
         ("compare --policies joule --seeds 0", "one or more seeds"),
@@ -225,6 +226,18 @@ def test_values_are_toml_or_bare_words():
 def test_a_codec_that_is_set_holds_for_every_policy():
     plan = make_plan("mnist", {"policy.name": ["joule", "paper"]}, {"codec.name": "none"}, [0])
     assert [scenario.codec.name for scenario in plan.scenarios] == ["none", "none"]
+
+
+def test_a_tuned_file_brings_its_method_and_not_its_problem(tmp_path):
+    tuned = {"policy.name": "fedadam", "policy.plan.batch": 7, "optimizer.tau": 0.5, "devices.count": 2}
+    file = tmp_path / "best.toml"
+    file.write_text(load_scenario("headline", tuned).to_toml())
+    plan = make_plan("mnist", {"policy.name": ["joule", file]}, {"optimizer.tau": 0.25}, [0])
+    ours, theirs = plan.scenarios
+    assert ours == load_scenario("mnist", {"optimizer.tau": 0.25})
+    assert (theirs.policy.name, theirs.policy.plan.batch, theirs.optimizer.tau) == ("fedadam", 7, 0.25)
+    assert (theirs.codec.name, theirs.codec.charge_downlink) == ("none", True)
+    assert (theirs.devices, theirs.targets, theirs.channel) == (ours.devices, ours.targets, ours.channel)
 
 
 def test_a_manifest_cannot_point_outside_its_folder(tmp_path):

@@ -105,7 +105,7 @@ def test_figures_are_a_column_wide_and_a_label_stays_text_everywhere(tmp_path):
 
     assert "script" not in page.tags
     assert f"{ODD_TEXT} =1+1" in page.text  # A legend.
-    assert f"1 {ODD_TEXT} 2/2" in page.text
+    assert f"1 {ODD_TEXT} codec entropy 2/2" in page.text
     with (tmp_path / "results.csv").open(encoding="utf-8", newline="") as file:
         assert [row["label"] for row in csv.DictReader(file)] == [ODD_TEXT, "'=1+1"]
     assert f"{latex_text(ODD_TEXT)} & 2/2" in (tmp_path / "results.tex").read_text(encoding="utf-8")

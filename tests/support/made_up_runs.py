@@ -107,9 +107,13 @@ def write_run(folder, lines, result=None, overrides=None):
 def write_sweep(folder, grid, summaries, labels=None):
     """Write a sweep's folder, and return its results. `summaries` holds, for each row, one for each seed."""
     plan = make_plan("mnist", grid, {}, range(len(summaries[0])), labels)
-    for variant, runs in zip(plan.manifest.variants, summaries, strict=True):
+    for variant, scenario, runs in zip(plan.manifest.variants, plan.scenarios, summaries, strict=True):
         for seed, run in enumerate(runs):
             lines = [line(number, [device("device-1")]) for number in range(1, 9)]
-            write_run(folder / variant.folder / str(seed), lines, run | {"seed": seed})
+            write_run(
+                folder / variant.folder / str(seed),
+                lines,
+                run | {"seed": seed, "policy": scenario.policy.name},
+            )
     (folder / MANIFEST).write_text(plan.manifest.model_dump_json(exclude_none=True), encoding="utf-8")
     return read_results(folder)

@@ -9,7 +9,9 @@ from joulefl.commands.options import ScenarioArgument, SetOption
 
 app = typer.Typer()
 
-_POLICIES = typer.Option(metavar="A,B", help="The policies: built-in names, or your own as file.py:Class.")
+_POLICIES = typer.Option(
+    metavar="A,B", help="Built-in names, your own as file.py:Class, or tuned ones as DIR/best.toml."
+)
 Out = Annotated[
     Path, typer.Option(metavar="DIR", help="The folder. The same command resumes the runs in it.")
 ]

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike, NDArray
@@ -227,12 +229,12 @@ def _chosen(digest: Digest) -> Chart:
     bits, share = _ratio(bits, uploads), uploads / [span.sums.lines for span in digest.spans]
     # A log may lack rounds, so spans can differ in width: each column shows the span that it is in.
     at = np.searchsorted(edges[1:], np.arange(1, digest.rounds + 1, digest.rounds_per_span))
-    image = axes.imshow(
-        bits[:, at],
-        alpha=np.where(share > 0, 0.25 + 0.75 * share / share.max(), 0)[:, at],
-        cmap="viridis",
-        vmin=0,
-        vmax=1.15 * np.nanmax(bits),  # Keeps clear of the palest yellow, which would read as "not chosen".
+    # The top keeps clear of the palest yellow, which would read as "not chosen".
+    colours = ScalarMappable(Normalize(0, 1.15 * np.nanmax(bits)), "viridis")
+    cells = colours.to_rgba(bits)
+    cells[..., 3] = np.where(share > 0, 0.15 + 0.85 * share / share.max(), 0)
+    axes.imshow(
+        cells[:, at],
         aspect="auto",
         interpolation="none",
         extent=(0.5, 0.5 + len(at) * digest.rounds_per_span, rows - 0.5, -0.5),
@@ -249,7 +251,7 @@ def _chosen(digest: Digest) -> Chart:
     axes.grid(False)
     box = axes.get_position()
     axes.set_position((0.1, box.y0, 0.81, box.height))
-    bar = axes.figure.colorbar(image, axes.inset_axes((1.015, 0, 0.015, 1)), ticks=MaxNLocator(5))
+    bar = axes.figure.colorbar(colours, axes.inset_axes((1.015, 0, 0.015, 1)), ticks=MaxNLocator(5))
     bar.set_label("Bits a weight", color=INK)
     caption = "White: not chosen."
     if digest.devices_per_row > 1:

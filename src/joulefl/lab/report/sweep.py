@@ -34,10 +34,12 @@ def write_sweep_report(results: Results) -> Path:
 
 
 def _for_screen(plot: Plot) -> Chart:
-    figure = Figure(figsize=(11.2, 1.5 * plot.height_in), layout="constrained")
+    figure = Figure(figsize=(11.2, plot.height_in + 1.2), layout="constrained")
     plot.draw(axes := figure.add_subplot())
-    if axes.get_legend_handles_labels()[0]:
+    if labels := axes.get_legend_handles_labels()[1]:
         figure.legend(loc="outside right upper")
+        legend_in = sum(0.22 + 0.16 * label.count("\n") for label in labels)
+        figure.set_figheight(max(figure.get_figheight(), legend_in + 0.2))
     return chart(axes, plot.title, plot.caption, legend=False)
 
 

@@ -9,17 +9,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.colors import to_hex
+from matplotlib.colors import LinearSegmentedColormap, to_hex
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from joulefl.core.metric import Metric
 from joulefl.lab.outcome import Mean, spent
 from joulefl.lab.plot_style import GREY, INK, LIMIT, PART_COLOURS, metric_label, policy_colours, with_unit
 from joulefl.lab.report.digest import Digest, Score
-from joulefl.lab.sweep.plan import POLICY
 from joulefl.lab.sweep.results import Results, Row
 from joulefl.server.callbacks.wording import final_score, three_digits
 from joulefl.server.runs.folder import read_scenario
@@ -30,7 +28,8 @@ _FEW = 12
 _MAX_NUMBERED = 60
 _CURVES_OF_EACH = 3
 #: With the colour, these tell rows of one policy apart. Markers also serve a print in grey.
-_MARKERS, _DASHES = "os^DvP<X>ph*", ("-", "--", ":", "-.")
+_MARKERS = "os^DvP<X>ph*"
+_DASHES = ("-", "--", ":", "-.", (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1)))
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,9 @@ def sweep_plots(results: Results) -> Iterator[Plot]:
         return
     few, by_score = len(results.rows) <= _FEW, metric if all(row.wants_best for row in rows) else None
     caption = "Bars are 95% intervals, and dots single seeds." if few else "Numbers are rows of the table."
-    if any(row.outcome.missed for row in rows):
-        caption += " A hollow mark had runs that missed the target: it belongs further up and to the right."
+    hollow = " A hollow mark had runs that missed the target, and is a lower bound."
+    hollow *= any(row.outcome.missed for row in rows)
+    caption += hollow
     if by_score:
         title = f"Final {by_score.name} against energy"
         yield Plot("score-against-energy", title, caption, partial(_scatter, results, by_score))
@@ -62,7 +62,8 @@ def sweep_plots(results: Results) -> Iterator[Plot]:
         if lines := _lines_along(key, rows):
             name = f"{'score' if by_score else 'energy'}-against-{re.sub(r'[^a-z0-9_.]', '_', key)}"
             title = f"{f'Final {by_score.name}' if by_score else 'Energy'} against {key}"
-            yield Plot(name, title, "Bars are 95% intervals.", partial(_trend, results, key, lines, by_score))
+            draw = partial(_trend, results, key, lines, by_score)
+            yield Plot(name, title, f"Bars are 95% intervals.{hollow}", draw)
     if few and metric and (curves := _curves(results, rows)):
         caption = f"One line for each seed, up to the first {_CURVES_OF_EACH}."
         draw = partial(_learning, results, metric, curves)
@@ -85,22 +86,26 @@ def frontier(rows: Sequence[Row]) -> list[Row]:
 
 
 def row_colours(results: Results) -> dict[Row, str]:
-    """Return each row's policy's colour. Rows that share one policy take shades, in the table's order."""
-    if POLICY not in results.keys:
-        shades = colormaps["viridis"](np.linspace(0.05, 0.85, len(results.rows)))
-        return dict(zip(results.rows, map(to_hex, shades), strict=True))
-    colours = policy_colours(row.variant.settings[POLICY] for row in results.rows)
-    return {row: colours[row.variant.settings[POLICY]] for row in results.rows}
+    """Return each row's policy's colour. If they all share a policy, they take its shades."""
+    rows = [row for row in results.rows if row.summaries]
+    colours = policy_colours(row.policy for row in rows)
+    if len(colours) == 1 < len(rows):
+        shades = LinearSegmentedColormap.from_list("", ["white", *colours.values(), "black"])
+        return dict(zip(rows, map(to_hex, shades(np.linspace(0.25, 0.85, len(rows)))), strict=True))
+    return {row: colours[row.policy] for row in rows}
 
 
-def _dashes(results: Results, row: Row) -> str:
-    policy = row.variant.settings.get(POLICY)
-    kin = [other for other in results.rows if other.variant.settings.get(POLICY) == policy]
-    return _DASHES[kin.index(row) % len(_DASHES)] if policy else "-"
+def _dashes(results: Results, row: Row) -> object:
+    kin = [other for other in results.rows if other.policy == row.policy]
+    return _DASHES[kin.index(row) % len(_DASHES)]
 
 
 def _wrapped(label: str, width: int = 44) -> str:
     return textwrap.fill(label, width, max_lines=4, placeholder="…")
+
+
+def _score_label(metric: Metric) -> str:
+    return _wrapped(f"Test {metric_label(metric)}", 32)
 
 
 def _entry(label: str) -> str:
@@ -113,7 +118,7 @@ def _scale(axes: Axes, axis: Axis, values: Sequence[float], unit: str) -> None:
     if min(values) > 0 and max(values) >= 10 * min(values):
         axes.set(**{f"{letter}scale": "log"})
     else:
-        axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         if unit:
             axes.set(**{f"{letter}lim": (0, 1.05 * axis.get_view_interval()[1])})
     with_unit(axis, unit)
@@ -165,7 +170,7 @@ def _scatter(results: Results, by_score: Metric | None, axes: Axes) -> None:
     xs, ys = (_reach(means) for means in zip(*map(place, results.rows), strict=True))
     within_s = results.manifest.scenario.targets.within_s
     if by_score:
-        axes.set(xlabel="Energy", ylabel=f"Test {metric_label(by_score)}")
+        axes.set(xlabel="Energy", ylabel=_score_label(by_score))
     else:
         axes.set(xlabel="Time to the target", ylabel="Energy to the target")
         if "targets.within_s" not in results.keys and within_s < 3 * max(xs):
@@ -193,11 +198,11 @@ def _lines_along(key: str, rows: Sequence[Row]) -> _Lines:
 
 
 def _trend(results: Results, key: str, lines: _Lines, by_score: Metric | None, axes: Axes) -> None:
-    colours, policy, drawn = row_colours(results), results.manifest.scenario.policy.name, list[str]()
+    colours, drawn = policy_colours(row.policy for row in results.rows if row.summaries), list[str]()
     for marker, (label, line) in zip(_MARKERS, lines.items(), strict=False):
         xs, rows = zip(*line, strict=True)
         means = [row.outcome.final if by_score else row.outcome.energy_j for row in rows]
-        colour = colours[rows[0]] if POLICY in results.keys else policy_colours([policy])[policy]
+        colour = colours[rows[0].policy]
         style: dict[str, Any] = {"color": colour, "marker": marker}
         dashes = _DASHES[drawn.count(colour) % len(_DASHES)]
         drawn.append(colour)
@@ -206,7 +211,7 @@ def _trend(results: Results, key: str, lines: _Lines, by_score: Metric | None, a
         missed = [(x, row.outcome.energy_j.value) for x, row in line if row.outcome.missed]
         axes.plot(*zip(*missed, strict=True), linestyle="", markerfacecolor="white", zorder=3, **style)
     points = [point for line in lines.values() for point in line]
-    axes.set(xlabel=key, ylabel=f"Test {metric_label(by_score)}" if by_score else "Energy to the target")
+    axes.set(xlabel=key, ylabel=_score_label(by_score) if by_score else "Energy to the target")
     _scale(axes, axes.xaxis, [x for x, _ in points], "")
     if not by_score:
         _scale(axes, axes.yaxis, _reach([row.outcome.energy_j for _, row in points]), "J")
@@ -217,9 +222,9 @@ def _curves(results: Results, rows: Sequence[Row]) -> dict[Row, list[list[Score]
     for row in rows:
         for seed in list(row.summaries)[:_CURVES_OF_EACH]:
             folder = results.folder / row.variant.folder / str(seed)
-            if len(scores := Digest(folder, read_scenario(folder).devices).scores) > 1:
+            if scores := Digest(folder, read_scenario(folder).devices).scores:
                 curves.setdefault(row, []).append(scores)
-    return curves
+    return curves if any(len(scores) > 1 for runs in curves.values() for scores in runs) else {}
 
 
 def _learning(results: Results, metric: Metric, curves: dict[Row, list[list[Score]]], axes: Axes) -> None:
@@ -228,11 +233,12 @@ def _learning(results: Results, metric: Metric, curves: dict[Row, list[list[Scor
         for index, scores in enumerate(runs):
             points = [score.energy_j for score in scores], [score.value for score in scores]
             style: dict[str, Any] = {"color": colours[row], "linestyle": _dashes(results, row), "alpha": 0.8}
+            style["marker"] = "." if len(scores) < 20 else ""
             axes.plot(*points, label=None if index else _entry(row.label), **style)
     targets = {summary["target"] for row in curves for summary in row.summaries.values()}
     if len(targets) == 1 and isinstance(target := targets.pop(), int | float):
         axes.axhline(target, label="Target", **LIMIT)
-    axes.set(xlabel="Energy", ylabel=f"Test {metric_label(metric)}")
+    axes.set(xlabel="Energy", ylabel=_score_label(metric))
     _scale(axes, axes.xaxis, [run[-1].energy_j for runs in curves.values() for run in runs], "J")
 
 

@@ -24,6 +24,23 @@ MANIFEST = "experiment.json"
 POLICY = "policy.name"
 
 _FOLDER_CHARACTERS = r"A-Za-z0-9_.,=+\-"
+#: The settings that say how a problem is solved, by their beginnings. Any other one changes the problem.
+_METHOD = (
+    "policy.",
+    "optimizer.",
+    "codec.",
+    "task.local_",
+    "task.proximal_mu",
+    "task.blend_norms",
+    "evaluation.source",
+    "evaluation.every_rounds",
+    "evaluation.validation_samples",
+)
+
+
+def changes_the_problem(key: str) -> bool:
+    """Return whether rows that differ in this setting solve different problems, or are billed differently."""
+    return key.startswith("codec.charge_") or not key.startswith(_METHOD)
 
 
 class Variant(BaseModel):
@@ -130,9 +147,11 @@ def make_plan(
     seen: dict[str, str] = {}
     for values in product(*grid.values()):
         # Loaded anew each time, so that each policy brings its own defaults.
-        scenario = load_scenario(source, overrides | dict(zip(grid, values, strict=True)), seeds[0])
-        settings = {key: _text(value) for key, value in zip(grid, values, strict=True)}
-        if POLICY in settings and ":" not in scenario.policy.name:
+        point = dict(zip(grid, values, strict=True))
+        settings = {key: _text(value) for key, value in point.items()}
+        method = _method_of(point.pop(POLICY)) if settings.get(POLICY, "").endswith(".toml") else {}
+        scenario = load_scenario(source, method | overrides | point, seeds[0])
+        if POLICY in point and ":" not in scenario.policy.name:
             settings[POLICY] = scenario.policy.name
         variant = Variant(folder=_folder_name(settings), settings=settings, codec=scenario.codec.name)
         if (resolved := scenario.model_dump_json()) in seen:
@@ -151,6 +170,13 @@ def make_plan(
         scenario=scenarios[0],
     )
     return Plan(manifest, scenarios)
+
+
+def _method_of(file: str | Path) -> dict[str, Any]:
+    """Return how a scenario, such as a tuned one, solves its problem."""
+    return {
+        key: value for key, value in load_scenario(file).settings().items() if not changes_the_problem(key)
+    }
 
 
 def _check(grid: Mapping[str, Sequence[Any]], overrides: Mapping[str, Any], seeds: Sequence[int]) -> None:
@@ -193,7 +219,9 @@ def _spelled(key: str) -> str:
 
 
 def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, default=str, separators=(",", ":"))
+    return (
+        str(value) if isinstance(value, str | Path) else json.dumps(value, default=str, separators=(",", ":"))
+    )
 
 
 def _folder_name(settings: Mapping[str, str]) -> str:

@@ -7,27 +7,9 @@ from pathlib import Path
 
 from joulefl.core.metric import Metric
 from joulefl.lab.outcome import Mean, Outcome, metric_of, paired_ratio, spent, summarise
-from joulefl.lab.sweep.plan import POLICY, Manifest, Variant
+from joulefl.lab.sweep.plan import POLICY, Manifest, Variant, changes_the_problem
 from joulefl.server.runs.folder import is_finished, read_summary
 from joulefl.server.runs.record import Summary
-
-#: The settings that say how a problem is solved, by their beginnings. Any other one changes the problem.
-_METHOD = (
-    "policy.",
-    "optimizer.",
-    "codec.",
-    "task.local_",
-    "task.proximal_mu",
-    "task.blend_norms",
-    "evaluation.source",
-    "evaluation.every_rounds",
-    "evaluation.validation_samples",
-)
-
-
-def changes_the_problem(key: str) -> bool:
-    """Return whether rows that differ in this setting solve different problems, or are billed differently."""
-    return key.startswith("codec.charge_") or not key.startswith(_METHOD)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +34,11 @@ class Row:
             key: end if ends[end := key.rpartition(".")[2]] == 1 and end != "name" else key for key in keys
         }
         return ", ".join(self.shown[k] if k == POLICY else f"{names[k]} {self.shown[k]}" for k in keys)
+
+    @property
+    def policy(self) -> str:
+        """The name of the policy that its runs had, if any has finished."""
+        return next((summary["policy"] for summary in self.summaries.values()), "")
 
     @property
     def problem(self) -> tuple[str, ...]:

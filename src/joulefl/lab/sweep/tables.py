@@ -12,8 +12,8 @@ from joulefl.core.files import write_atomically
 from joulefl.lab.outcome import Mean, Outcome, differs_from_zero
 from joulefl.lab.plot_style import metric_label, quantity
 from joulefl.lab.print_style import latex_table
-from joulefl.lab.sweep.plan import POLICY
-from joulefl.lab.sweep.results import Results, Row, changes_the_problem
+from joulefl.lab.sweep.plan import POLICY, changes_the_problem
+from joulefl.lab.sweep.results import Results, Row
 from joulefl.server.callbacks.wording import FORMAT_1, final_score, lacks_devices, some_names, three_digits
 from joulefl.server.runs.record import PARTS
 
