@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from heapq import nsmallest
 from itertools import islice
 
@@ -135,13 +136,16 @@ class Series:
         energy = gauge("run_device_energy_joules", "Its share of the bill, idling included.", "device")
         samples = gauge("run_device_samples", "Its samples whose gradients reached the model.", "device")
         for index, device in enumerate(self._named):
-            connected.labels(device).set_function(lambda i=index: self.connected[i])  # type: ignore[misc]
+            connected.labels(device).set_function(partial(self._is_connected, index))
             self._follow(energy.labels(device), "device_energy_j", index)
             self._follow(samples.labels(device), "device_samples", index)
         for device in [*self._named, OTHERS][: devices.count]:
             self._chosen.labels(device)
             self._gradients.labels(device)
             self._device_energy.labels(device, "modelled")
+
+    def _is_connected(self, device: int) -> float:
+        return float(self.connected[device])
 
     def add_round(self, record: Round) -> None:
         seconds = record.latency_s + record.waited_s

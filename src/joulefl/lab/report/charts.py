@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike, NDArray
 
 from joulefl.core.metric import Metric
@@ -69,7 +69,7 @@ def _round_axes(digest: Digest, y_label: str, *, wide: bool = False, height_in: 
 def _along_rounds(axes: Axes, digest: Digest) -> Axes:
     axes.set_xlim(0.5, _edges(digest)[-1])
     axes.locator_params("x", integer=True, min_n_ticks=1)
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return axes
 
 
@@ -93,12 +93,12 @@ def _against_time(digest: Digest, metric: Metric, within_s: float) -> Chart:
     axes = _score_axes("Time", [score.time_s for score in digest.scores], digest.scores, metric)
     estimates = [span.estimate for span in digest.spans if span.estimate]
     validations = [span.validation for span in digest.spans if span.validation]
-    for label, scores, style in (
-        ("Estimate", estimates, {"color": COLOURS[4], "linewidth": 0.7}),
-        ("Validation", validations, {"color": COLOURS[2], "linewidth": 1, "marker": "."}),
-    ):
+    for label, scores, colour in ("Estimate", estimates, COLOURS[4]), ("Validation", validations, COLOURS[2]):
         if scores:
-            axes.plot([s.time_s for s in scores], [s.value for s in scores], label=label, **style)
+            points = [score.time_s for score in scores], [score.value for score in scores]
+            axes.plot(
+                *points, marker="." if len(scores) < 20 else "", color=colour, linewidth=0.8, label=label
+            )
     targets = np.array([span.last.target for span in (digest.spans[0], *digest.spans)], float)
     if not np.isnan(targets).all():
         times_s = [0, *(span.last.time_s for span in digest.spans)]
