@@ -124,7 +124,7 @@ class Joule(Policy):
         _, batch, steps, *_ = self._ladders.values(state["place"])
         is_free = bool(batch * steps >= 2 * self.problem.min_batch)
         due = min(_SURVEY_GROWTH * surveyed, surveyed + _MOST_SURVEY_GAP) if is_free else 4 * surveyed
-        return (1 + is_free) * (rounds > 0 and rounds + 1 >= due and not state["resting"])
+        return (1 + is_free) * (rounds + 1 >= due and not state["resting"])
 
     def _limit_s(self, observation: Observation, devices: Ints) -> float:
         """A latency limit that no round can meet would only keep every round from learning."""

@@ -30,13 +30,17 @@ _MEMORY = 0.8
 _MOST_LOCAL_GAIN = 9.0
 #: What is lost by orthogonalising each device's gradients before they are averaged, and not after.
 _LOCAL_LOSS = 0.4
+#: What each further local step loses where the devices differ as much as is usual.
+_DRIFT_LOSS = 0.15
+#: A round that rests on one device follows its data alone, so the devices' difference counts this much more.
+_LONE_LOSS = 3.0
 #: The codec's squared error at 1 bit, over the squared norm: on a gradient, and on a change of the weights.
-_USUAL_ERRORS = (0.15, 0.55)
+_USUAL_ERRORS = (0.1, 0.55)
 #: Orthogonalising raises the codec's noise with the faint directions, so a gradient's floor is this many times
 #: the error's root. A change was orthogonalised before it was coded, and loses this many times the error.
 _GRADIENT_FLOOR, _CHANGE_LOSS = 12.0, 0.4
 #: The loss at 1 bit down for each round since a device's last turn, and the rounds that count.
-_DOWNLINK_LOSS, _MOST_STALE = 0.06, 30
+_DOWNLINK_LOSS, _MOST_STALE = 0.04, 30
 
 
 @dataclass(frozen=True)
@@ -58,12 +62,13 @@ class Traits:
         """Return u. `weights`, each device's `samples` and its `bits` are [..., device]; the rest are [...]."""
         squares, local = weights * weights, steps > 1
         gain = (1 + (steps - 1) / _MOST_LOCAL_GAIN) / steps
-        disagreement = self.difference * np.maximum(squares.sum(axis=-1) - 1 / fleet, 0)
+        lone = squares.sum(axis=-1)
+        disagreement = self.difference * np.maximum(lone - 1 / fleet, 0) * (1 + _LONE_LOSS * lone * lone)
         noise = gain * (1 + disagreement) + self.noise_scale * (squares / samples).sum(axis=-1)
         shapes = weights * error_shape(bits)
         error = self.coding_errors[1 * local] * shapes.sum(axis=-1)
-        # A local step is as long on a device that has little left to learn as on one that has much.
-        drift = _LOCAL_LOSS + (steps - 1) * self.loss_spread**2 / 2
+        # Local steps head for each device's own minimum, and one is as long on a device that has little left to learn as on one that has much.
+        drift = _LOCAL_LOSS + (steps - 1) * (self.loss_spread**2 / 2 + _DRIFT_LOSS * self.difference**4)
         floor = _GRADIENT_FLOOR * np.sqrt(self.coding_errors[0] * (weights * shapes).sum(axis=-1))
         noise = np.where(local, noise * (1 + drift + _CHANGE_LOSS * error), noise * (1 + error) + floor)
         stale = np.minimum(fleet / (weights > 0).sum(axis=-1), _MOST_STALE)
@@ -71,8 +76,8 @@ class Traits:
 
 
 def error_shape(bits: Any) -> Any:
-    """Return the codec's squared error at `bits` a weight, over that at 1 bit."""
-    return 3 / (bits * np.expm1(bits * np.log(4)))
+    """Return the codec's squared error at `bits` a weight, over that at 1 bit. It is that of normal values."""
+    return 3 / np.expm1(bits * np.log(4))
 
 
 def start() -> State:
