@@ -38,13 +38,18 @@ def aggregate(
     `loss_weights`, over the fleet, restore the class weights that cancel within one device's batch.
     """
     chosen, failures, scales = plan.devices.tolist(), dict(replies.failures), {}
-    changes = _buffer_changes(replies, buffers, failures, guard)
+    changes = _buffer_changes(replies, buffers, failures)
+    sizes = {d: {LOSS: abs(replies.good[d].loss_rms), BUFFERS: norm(own)} for d, own in changes.items()}
+    guard.begin(sizes)
     combine, gradient = problem.scenario.optimizer.combine, np.zeros(problem.codec.weights, np.float32)
     weights = plan.weight if combine == "mean" else np.ones(len(chosen))
     shares = weights / weights.sum() if chosen and combine != "sum" else weights
     moved, buffer_share, loss = np.zeros(len(buffers)), 0.0, 0.0
     sent = CHANGE if problem.scenario.optimizer.name == "muon" and plan.most_steps > 1 else GRADIENT
-    for device, bits, share in zip(chosen, plan.bits.tolist(), shares.tolist(), strict=True):
+    all_steps = np.asarray(plan.steps, float)
+    for device, bits, steps, share in zip(
+        chosen, plan.bits.tolist(), all_steps, shares.tolist(), strict=True
+    ):
         if device in failures:
             continue
         reply, seed = replies.good[device], rng.key(problem.scenario.run.seed, "dither", device, round_number)
@@ -56,15 +61,16 @@ def aggregate(
         if not math.isfinite(size := norm(own)):
             failures[device] = "non-finite"
             continue
-        sizes = {LOSS: abs(reply.loss_rms), sent: size, BUFFERS: norm(changes[device])}
-        faulty = any([guard.is_fault(device, kind, size) for kind, size in sizes.items()])  # noqa: C419
-        (guard.unlike if faulty else guard.good)(device)
-        if (scale := guard.scale(device, sent, size, faulty)) < 1 or faulty:
-            scales[device], own = scale, own * np.float32(scale)
+        # A change grows with the local steps: as their root if they wander, and in step if they agree.
+        faulty, cuts = guard.judge(
+            device, sizes[device] | {sent: size / steps**0.75 if sent == CHANGE else size}
+        )
+        if cuts[sent] < 1 or faulty:
+            scales[device], own = cuts[sent], own * np.float32(cuts[sent])
         gradient += float(share * loss_weights[device]) * own
-        loss += share * scale * sizes[LOSS] * (not faulty)
         if not faulty:
-            moved += share * guard.scale(device, BUFFERS, sizes[BUFFERS], faulty) * changes[device]
+            loss += share * cuts[sent] * sizes[device][LOSS]
+            moved += share * cuts[BUFFERS] * changes[device]
             buffer_share += share
         if on_gradient:
             on_gradient(device, own)
@@ -83,7 +89,7 @@ def aggregate(
     if combine != "sum":
         gradient /= total
     buffers = np.where(moved, buffers + moved / (buffer_share or 1), buffers).astype(np.float32)
-    steps = float(np.average(np.asarray(plan.steps, float), weights=shares * delivered))
+    steps = float(np.average(all_steps, weights=shares * delivered))
     return uploads, Update(gradient, buffers, int(plan.batch[delivered].sum()), steps, loss / total)
 
 
@@ -102,7 +108,7 @@ def _surveys(replies: dict[int, TrainReply]) -> dict[int, Survey]:
 
 
 def _buffer_changes(
-    replies: Replies[TrainReply], buffers: Vector, failures: dict[int, str], guard: Guard
+    replies: Replies[TrainReply], buffers: Vector, failures: dict[int, str]
 ) -> dict[int, Vector]:
     """Return how each device changed the buffers. Add to `failures` what shows before any decoding."""
     changes = {}
@@ -120,6 +126,4 @@ def _buffer_changes(
             failures[device] = "malformed" if reply.status == "stale" else "non-finite"
             continue
         changes[device] = change
-        guard.introduce(device, LOSS, abs(reply.loss_rms))
-        guard.introduce(device, BUFFERS, norm(change))
     return changes

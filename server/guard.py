@@ -4,27 +4,34 @@ It guards against faults, such as a glitching sensor. A device that lies can sta
 """
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from joulefl.core.records import Bools, State
+from joulefl.core.records import Bools, Floats, State
 
 log = logging.getLogger(__name__)
 
 #: The sizes of a reply: the root mean square of its losses; the norm of its gradient, or of what its
 #: orthogonalised local steps changed; and that of the buffers' change.
 LOSS, GRADIENT, CHANGE, BUFFERS = range(4)
-#: A change is cut to this many times the peers' recent ones.
-_MOST = 4.0
-#: A size this many times the peers' largest ever is a fault. Such a reply shrinks to `_LEFT` of theirs: it is
-#: not dropped, so that data which is merely new is still learned, and then stops being a fault.
-_FAULT, _LEFT = 10.0, 0.25
-#: What a device's recent size keeps of itself at each reply. It is a peak, since at small batches the rare
-#: large gradients are the ones that teach.
-_RECENT = 0.9
-#: Strikes fade by this at each reply, and a device is named at `_NAMED`.
-_FADING, _NAMED = 0.9, 2.5
+#: What is known of each size: its value in the first round that had any, its peak, and its recent peak.
+_FIRST, _PEAK, _RECENT = range(3)
+#: A reply is cut to this many times the peers' peak. Their recent sizes would be too strict a bound: on
+#: uneven data, most devices may have nothing left to learn while one still has.
+_CUT_RATIO = 3.0
+#: A size this many times the peers' peak is a fault. A loss may go with the square of an error.
+_FAULT_RATIOS = (100.0, 10.0, 10.0, 10.0)
+#: A faulty reply shrinks to this share of the peers' recent peak. It is not dropped, so that data which is
+#: merely new is still learned, and then stops being a fault.
+_FAULT_SHARE = 0.25
+#: What a device's recent peak keeps of itself at each reply.
+_PEAK_FADING = 0.9
+#: A device is not named before this many peers have replied, or all of a smaller fleet's.
+_LEAST_PEERS = 3
+#: A device's strikes fade by this at each reply, and it is named at so many.
+_STRIKE_FADING, _STRIKES_TO_NAME = 0.9, 2.5
 #: The good replies in a row that clear a device the first time: after failures, and after faulty sizes.
 _CLEARING_FAILED, _CLEARING_UNLIKE = 3, 20
 
@@ -34,7 +41,9 @@ class Guard:
 
     def __init__(self, names: Sequence[str], enabled: bool) -> None:
         self._names, self._enabled = names, enabled
-        self._recent, self._largest = np.full((2, 4, len(names)), np.nan)
+        self._sizes = np.full((3, 4, len(names)), np.nan)
+        self._peers: dict[int, list[list[float]]] = {}
+        self._is_first, self._has_peers = np.zeros(4, bool), False
         self._strikes, self._good_needed, self._good_in_a_row, self._times_named = np.zeros((4, len(names)))
 
     @property
@@ -45,40 +54,54 @@ class Guard:
     def suspect_names(self) -> list[str]:
         return [self._names[device] for device in np.flatnonzero(self.suspects).tolist()]
 
-    def introduce(self, device: int, kind: int, size: float) -> None:
-        """Let a device's first reply serve the others as a peer, even in the round that it comes in."""
-        if np.isnan(self._largest[kind, device]):
-            self._recent[kind, device] = self._largest[kind, device] = size
+    def begin(self, sizes: Mapping[int, Mapping[int, float]]) -> None:
+        """Set a round's bounds, given each replying device's sizes that show before its gradient is decoded.
 
-    def is_fault(self, device: int, kind: int, size: float) -> bool:
-        """Judge a size, and take note of it."""
+        A device's first sizes serve the others as a peer's, even in the round that they come in.
+        """
+        self._is_first = np.isnan(self._sizes[_PEAK]).all(axis=1)
+        for device, own in sizes.items():
+            for kind, size in own.items():
+                self._introduce(device, kind, size)
+        medians = _among_peers(self._sizes, list(sizes))
+        self._peers = dict(zip(sizes, medians.transpose(2, 0, 1).tolist(), strict=True))
+        heard = np.count_nonzero(~np.isnan(self._sizes[_PEAK, LOSS]))
+        self._has_peers = heard > min(_LEAST_PEERS, len(self._names) - 1)
+
+    def _introduce(self, device: int, kind: int, size: float) -> None:
+        if math.isnan(self._sizes[_PEAK, kind, device]):
+            self._sizes[_FIRST if self._is_first[kind] else _PEAK :, kind, device] = size
+
+    def judge(self, device: int, sizes: Mapping[int, float]) -> tuple[bool, dict[int, float]]:
+        """Take note of a reply's sizes. Return whether it is faulty, and what to multiply each part by."""
         if not self._enabled:
-            return False
-        self.introduce(device, kind, size)
-        largest = _among_peers(self._largest[kind], device)
-        # A fault raises the bar only a little, but one that all devices share soon stops being one.
-        self._largest[kind, device] = max(self._largest[kind, device], min(size, 2 * largest))
-        return size > _FAULT * largest
+            self._good(device)
+            return False, dict.fromkeys(sizes, 1.0)
+        firsts, peaks, recents = self._peers[device]
+        bars = {kind: max(firsts[kind], peaks[kind]) or math.inf for kind in sizes}
+        faulty, scales = any(size > _FAULT_RATIOS[kind] * bars[kind] for kind, size in sizes.items()), {}
+        for kind, size in sizes.items():
+            bound = _FAULT_SHARE * recents[kind] if faulty else _CUT_RATIO * bars[kind]
+            scales[kind] = min(bound / size, 1.0) if size else 1.0
+            # A fault raises the bar only so far, but one that most devices share soon stops being one.
+            self._introduce(device, kind, noted := min(size, _FAULT_RATIOS[kind] * bars[kind]))
+            own = self._sizes[:, kind, device]
+            own[_PEAK] = max(own[_PEAK], noted)
+            own[_RECENT] = max(_PEAK_FADING * own[_RECENT], size * scales[kind])
+        (self._unlike if faulty and self._has_peers else self._good)(device)
+        return faulty, scales
 
-    def scale(self, device: int, kind: int, size: float, faulty: bool) -> float:
-        """Return what to multiply a change of this norm by."""
-        if not (self._enabled and size):
-            return 1.0
-        recent = _among_peers(self._recent[kind], device)
-        self._recent[kind, device] = max(_RECENT * self._recent[kind, device], min(size, _MOST * recent))
-        return min((_LEFT if faulty else _MOST) * recent / size, 1.0)
-
-    def good(self, device: int) -> None:
-        self._strikes[device] *= _FADING
+    def _good(self, device: int) -> None:
+        self._strikes[device] *= _STRIKE_FADING
         self._good_in_a_row[device] += 1
         if 0 < self._good_needed[device] <= self._good_in_a_row[device]:
             self._good_needed[device] = self._strikes[device] = 0
             log.warning("%s has recovered", self._names[device])
 
-    def unlike(self, device: int) -> None:
-        self._strikes[device] = _FADING * self._strikes[device] + 1
+    def _unlike(self, device: int) -> None:
+        self._strikes[device] = _STRIKE_FADING * self._strikes[device] + 1
         self._good_in_a_row[device] = 0
-        if self._strikes[device] >= _NAMED:
+        if self._strikes[device] >= _STRIKES_TO_NAME:
             what = "keeps sending updates far larger than the other devices', which are scaled down"
             self._name(device, _CLEARING_UNLIKE, f"{what}. Check its sensors and data")
 
@@ -94,17 +117,22 @@ class Guard:
 
     def state(self) -> State:
         counts = self._strikes, self._good_needed, self._good_in_a_row, self._times_named
-        return {"sizes": np.array([self._recent, self._largest]), "counts": np.array(counts)}
+        return {"sizes": self._sizes, "counts": np.array(counts)}
 
     def restore(self, state: State) -> None:
-        self._recent, self._largest = state["sizes"].copy()
+        self._sizes = state["sizes"].copy()
         self._strikes, self._good_needed, self._good_in_a_row, self._times_named = state["counts"].copy()
 
 
-def _among_peers(sizes: np.ndarray, device: int) -> float:
-    """Return the lower median of the other devices' sizes that are above 0, or infinity if there are none."""
+def _among_peers(sizes: Floats, devices: list[int]) -> Floats:
+    """Return for each of `devices` the lower median of the others' sizes above 0, or 0 if there are none.
+
+    >>> _among_peers(np.array([4.0, 1.0, np.nan, 9.0, 2.0]), [0, 1, 2]).tolist()
+    [2.0, 4.0, 2.0]
+    """
     known = sizes > 0
-    known[device] = False
-    others = sizes[known]
-    middle = (len(others) - 1) // 2
-    return float(np.partition(others, middle)[middle]) if len(others) else np.inf
+    ordered, own = np.sort(np.where(known, sizes, np.inf)), sizes[..., devices]
+    others = known.sum(axis=-1, keepdims=True) - known[..., devices]
+    middle = np.maximum(others - 1, 0) // 2
+    middle += (others > 0) & (own > 0) & (own <= np.take_along_axis(ordered, middle, axis=-1))
+    return np.where(others > 0, np.take_along_axis(ordered, middle, axis=-1), 0.0)

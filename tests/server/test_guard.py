@@ -1,10 +1,14 @@
 """One faulty device cannot ruin the model, and is named."""
 
 import blobs
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import joulefl
 from joulefl.server.callbacks.base import Callback
+from joulefl.server.guard import GRADIENT, LOSS, Guard, _among_peers
 
 
 class Glitch(Callback):
@@ -57,7 +61,7 @@ def test_a_faulty_device_is_named_once_and_again_on_recovery(factor, tmp_path, c
 
 @pytest.mark.parametrize("policy", ["joule", "fedavg"])
 def test_spikes_in_one_sensors_readings_leave_the_model_good(policy, tmp_path):
-    overrides = {"policy.name": policy}
+    overrides = {"policy.name": policy, "run.rounds": 30}
     clean = run(tmp_path, "regression", **overrides).summary
     (tmp_path / "device-3" / "spikes").touch()
     spiked = run(tmp_path, "regression", **overrides).summary
@@ -71,3 +75,44 @@ def test_clean_but_uneven_data_is_left_alone(tmp_path, caplog):
     )
     assert guarded["test_accuracy"] > plain["test_accuracy"] - 0.01
     assert "device-" not in caplog.text
+
+
+def judged(guard, losses, gradients):
+    """Play a round of replies, by device. Return what each gradient is multiplied by."""
+    guard.begin({device: {LOSS: loss} for device, loss in losses.items()})
+    return [guard.judge(d, {LOSS: losses[d], GRADIENT: gradients[d]})[1][GRADIENT] for d in losses]
+
+
+def test_peers_with_nothing_left_to_learn_do_not_silence_a_device_that_has():
+    guard = Guard("abcd", enabled=True)
+    judged(guard, {1: 0.7}, {1: 1.0})
+    for _ in range(50):
+        sizes = {0: 2.0, 1: 1e-6, 2: 1e-6, 3: 1e-6}
+        assert judged(guard, sizes | {0: 15.0}, sizes) == [1, 1, 1, 1]
+    assert not guard.suspect_names
+
+
+def test_rare_large_gradients_that_every_device_sends_soon_count_in_full():
+    guard, random, kept = Guard("abcdefghi", enabled=True), np.random.default_rng(0), []
+    for _ in range(200):
+        sizes = np.where(random.random(9) < 0.05, 25.0, 1.0)
+        scales = judged(guard, dict(enumerate(sizes)), dict(enumerate(sizes)))
+        kept += np.array(scales)[sizes > 1].tolist()
+    assert np.mean(kept) > 0.85
+    assert not guard.suspect_names
+
+
+@pytest.mark.parametrize("faulty", [[0], [0, 4, 8]])
+def test_devices_that_are_faulty_from_the_first_round_never_set_the_bar(faulty):
+    guard, sizes = Guard("abcdefghi", enabled=True), np.ones(9)
+    sizes[faulty] = 1e6
+    for _ in range(30):
+        assert (judged(guard, dict(enumerate(sizes)), dict(enumerate(sizes))) * sizes <= 1).all()
+    assert guard.suspect_names == ["abcdefghi"[device] for device in faulty]
+
+
+@given(st.lists(st.sampled_from([np.nan, 0.0, 1.0, 2.0, 3.0, 5.0]), min_size=1, max_size=8))
+def test_the_median_of_the_peers_is_that_of_a_list_without_the_device(sizes):
+    for device, found in enumerate(_among_peers(np.array(sizes), list(range(len(sizes))))):
+        others = sorted(size for peer, size in enumerate(sizes) if peer != device and size > 0)
+        assert found == (others[(len(others) - 1) // 2] if others else 0)
