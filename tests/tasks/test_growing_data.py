@@ -68,6 +68,21 @@ def test_rows_added_at_the_end_move_no_other_and_a_tenth_is_held_out(dataset):
         assert list(new.values()).count(side) == pytest.approx(200, abs=4 * (2000 * 0.1 * 0.9) ** 0.5)
 
 
+@pytest.mark.parametrize(("length", "stride"), [(24, 1), (128, 64), (300, 1)])
+def test_overlapping_windows_are_held_out_in_runs_that_stay_as_the_series_grows(length, stride):
+    def held(count):
+        series = torch.randn(500_000, 2, generator=torch.Generator().manual_seed(0)).round(decimals=1)
+        windows = series.unfold(0, length, stride)[:count]
+        return hold_out([Part(TensorDataset(windows, windows[:, 0, -1]), np.arange(count))], "stable", 0)
+
+    old, new = held(300), held(5000)
+    for side in ("validation", "test"):
+        rows = getattr(new, side).indices
+        assert list(rows[rows < 300]) == list(getattr(old, side).indices)
+        assert len(rows) == pytest.approx(500, rel=0.2)
+        assert np.isin(rows + 1, new.train.indices).mean() < 0.05
+
+
 def read(folder):
     count = len(np.load(folder / "rows.npy"))
     return TensorDataset(ROWS[:count], LABELS[:count])

@@ -2,7 +2,8 @@
 
 A sample's side follows from its content, so rows may be added, dropped or reordered. Content is no guide
 where it is augmented at random, or scaled by the statistics of all the rows. Then the side follows from the
-sample's position, which holds as long as new rows come last.
+sample's position, which holds as long as new rows come last. So it does for overlapping windows of a series.
+They are held out in runs, since a model that has trained on a window's neighbours has all but seen it.
 """
 
 from collections.abc import Sequence
@@ -22,6 +23,10 @@ from joulefl.tasks.batches import Part, arrays, to_numpy
 _ONE_IN = 10
 #: At most this many numbers of each of a sample's tensors are looked at.
 _COLUMNS = 64
+#: Overlap is judged on the first rows: each of so many against the next, and against the one so many later.
+_NEIGHBOURS = 8
+#: The first n windows of a series make this many times the cube root of n runs.
+_RUNS = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ def hold_out(parts: Sequence[Part], rule: str, key: int) -> Holdings:
 
 def _sides(samples: Part) -> Ints:
     """Return a number below `_ONE_IN` for each sample. Each ten samples that are alike get one of each."""
+    if _overlap(samples.data, len(samples)):
+        return 3 * (_RUNS * np.cbrt(np.arange(len(samples)) + 0.5)).astype(np.int64) % _ONE_IN
     keys = np.zeros(len(samples), np.uint64)
     tables = _tables(samples.data) if len(samples) else []
     for table in [] if any(map(_is_scaled_by_itself, tables)) else tables:
@@ -56,6 +63,23 @@ def _sides(samples: Part) -> Ints:
     earlier_alike[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
     tens, places = np.divmod(earlier_alike, _ONE_IN)
     return (3 * places + (_mixed(keys + tens.astype(np.uint64)) >> np.uint64(32)).astype(np.int64)) % _ONE_IN
+
+
+def _overlap(data: Any, rows: int) -> bool:
+    """Return whether a row repeats far more of the row before it than of an earlier one, as windows do."""
+    if rows < 2 * _NEIGHBOURS:
+        return False
+    triples = []
+    for index in range(2 * _NEIGHBOURS):
+        numbers = np.concatenate([np.zeros(0), *map(np.ravel, arrays(data[index]))])
+        if len(numbers) < _NEIGHBOURS:
+            return False
+        triples.append(numbers[:-2] + np.e * numbers[1:-1] + np.pi * numbers[2:])
+    near, far = (
+        sum(np.isin(triples[row + gap], triples[row], invert=True).mean() for row in range(_NEIGHBOURS))
+        for gap in (1, _NEIGHBOURS)
+    )
+    return near < 0.6 * far
 
 
 def _tables(data: Any) -> list[NDArray[Any]]:
