@@ -165,7 +165,7 @@ class Judge:
             if every == 0 or not (self._keeps_best and is_new):
                 return False
             return (
-                self.kept is not None if final else schedule.is_rare_turn(self._scoring.cost(since_s).joules)
+                self.kept is not None if final else schedule.is_curve_due(self._scoring.cost(since_s).joules)
             )
         if final:
             return is_new or self.kept is None
@@ -173,8 +173,8 @@ class Judge:
             return every > 0 and allocation.observation.round % every == 0
         cost_j = self._scoring.cost(since_s).joules
         wanted = not (self._is_promising(self._pending) or allocation.totals.reached)
-        return schedule.is_rare_turn(cost_j) or (
-            wanted and schedule.is_test_turn(cost_j, self._metric, allocation.targets)
+        return schedule.is_curve_due(cost_j) or (
+            wanted and schedule.is_test_due(cost_j, self._metric, allocation.targets)
         )
 
     @property
@@ -186,20 +186,22 @@ class Judge:
         """Two models are compared on the devices that scored both, apart from those named as faulty."""
         kept, sign = self.kept, self._metric.sign
         trusted = candidate.validations.keys() - set(np.flatnonzero(self._training.guard.suspects).tolist())
-        if (score := self._scoring.validation(candidate, trusted)) is not None:
-            self.schedule.validated(score, self._metric, sorted(trusted))
-        if kept is None or not self._keeps_best:
-            self.kept = candidate if candidate.validation or candidate.tests else kept
-            return
-        both = trusted & kept.validations.keys()
-        new, old = (self._scoring.validation(each, both) for each in (candidate, kept))
-        knows_more = len(trusted - both) > len(kept.validations.keys() - candidate.validations.keys())
-        if (
-            (new is not None and old is not None and sign * new >= sign * old)
-            or knows_more
-            or (old is None and (candidate.validation or candidate.tests))
-        ):
+        score, gain = self._scoring.validation(candidate, trusted), None
+        replaces = bool(candidate.validation or candidate.tests)
+        if kept is not None:
+            both = trusted & kept.validations.keys()
+            new, old = (self._scoring.validation(each, both) for each in (candidate, kept))
+            gain = None if new is None or old is None else sign * (new - old)
+            knows_more = len(trusted - both) > len(kept.validations.keys() - candidate.validations.keys())
+            if self._keeps_best and old is not None and not knows_more:
+                replaces = gain is not None and gain >= 0
+        if replaces:
             self.kept = candidate
+        if score is not None and kept is None:
+            self.schedule.start_again()
+        if score is not None:
+            scale = max(abs(self._metric.ceiling or 0.0), abs(score))
+            self.schedule.validated(gain and gain * replaces, scale, trusted)
 
     def _plateau(self) -> str | None:
         """A run whose learning has stalled first waits for the devices that are away."""

@@ -1,6 +1,7 @@
 """When scoring the model is worth its cost, and when more training is not."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from joulefl.core.metric import Metric
@@ -16,14 +17,15 @@ _OFTEN, _MOST_GROWTH = 0.6, 0.25
 #: The trend averages the estimates of this share of the samples so far, and of at least so many.
 _TREND_SHARE, _TREND_SAMPLES = 0.08, 128
 #: Before a test has shown how far the averaged model is from the estimates, it may be this share of the
-#: target's distance from perfect ahead of them. Afterwards the doubt is less.
-_FIRST_DOUBT, _DOUBT = 0.25, 0.04
+#: target's distance from perfect ahead of them. Afterwards the margin is less.
+_FIRST_MARGIN, _MARGIN = 0.25, 0.04
 #: A gain below this share of the metric's scale is none.
 _LEAST_GAIN = 0.003
 #: Learning has stalled when the work has grown by this factor with no gain, after so many rounds. A stated
 #: target gets more patience.
 _STALL_BEST, _STALL_TARGET = (2.0, 30), (3.0, 100)
-#: Scores that cannot be compared count as no gain once the work has grown by this factor since the last one.
+#: Where devices come and go, two validations may have none in common. That counts as no gain only once the
+#: work has grown by this factor since the last gain.
 _BLIND_GROWTH = 8.0
 
 
@@ -41,14 +43,13 @@ class Schedule:
     scored_j: float = 0.0
     scored_rounds: int = 0
     scored_s: float = 0.0
-    level: float | None = None
-    """The validation score at the last gain, and the work by then."""
-    level_j: float = 0.0
+    progress: float = 0.0
+    """What the kept model's validation score has gained since the last gain that counted."""
+    gained_j: float = 0.0
     misses: int = 0
-    """Validations since that gain."""
-    level_devices: list[int] = field(default_factory=list)
+    """The work by that gain, and the validations since."""
     seen_devices: list[int] = field(default_factory=list)
-    """The devices behind the last validation, and behind any."""
+    """Those behind any validation so far."""
 
     def trained(self, energy_j: float) -> None:
         self.work_j += energy_j
@@ -65,10 +66,11 @@ class Schedule:
         if test is not None and self.trend is not None:
             self.offset = metric.sign * test - self.trend
 
-    def is_rare_turn(self, cost_j: float) -> bool:
+    def is_curve_due(self, cost_j: float) -> bool:
+        """Return whether scoring is due for the learning curve and the best model alone."""
         return self.work_j - self.scored_j >= max(_RARELY * cost_j, _LEAST_GROWTH * self.scored_j, 1e-300)
 
-    def is_test_turn(self, cost_j: float, metric: Metric, targets: Targets) -> bool:
+    def is_test_due(self, cost_j: float, metric: Metric, targets: Targets) -> bool:
         """Return whether the target is plausibly met, and the last test long enough ago."""
         target, new_rounds = metric.target(targets), self.trained_rounds - self.scored_rounds
         if target is None or not new_rounds:
@@ -78,36 +80,26 @@ class Schedule:
         room = (
             abs(target - metric.ceiling) if metric.ceiling is not None else min(abs(target), abs(1 - target))
         )
-        doubt = room * (_FIRST_DOUBT if self.offset is None else _DOUBT)
-        if self.trend + (self.offset or 0.0) + doubt < metric.sign * target:
+        margin = room * (_FIRST_MARGIN if self.offset is None else _MARGIN)
+        if self.trend + (self.offset or 0.0) + margin < metric.sign * target:
             return False
         waited = self.work_j - self.scored_j >= _OFTEN * math.sqrt(cost_j * self.work_j)
         return waited or new_rounds >= max(_MOST_GROWTH * self.scored_rounds, 4)
 
-    def validated(self, score: float, metric: Metric, devices: list[int]) -> None:
-        """Take in a validation score. One from other devices than the last cannot be held against it."""
-        gain = _LEAST_GAIN * max(abs(metric.ceiling or 0.0), abs(score))
-        if (
-            self.level is not None
-            and devices != self.level_devices
-            and set(devices) <= set(self.seen_devices)
-        ):
-            self.level, self.misses = (
-                metric.sign * score,
-                self.misses + (self.level_j < self.work_j / _BLIND_GROWTH),
-            )
-        elif self.level is None or devices != self.level_devices or metric.sign * score > self.level + gain:
-            self.level, self.level_j, self.misses = metric.sign * score, self.work_j, 0
+    def validated(self, gain: float | None, scale: float, devices: Collection[int]) -> None:
+        """Take in a validation by which the kept model gained so much, or None if no device scored both."""
+        self.progress += gain or 0.0
+        if self.progress > _LEAST_GAIN * scale or not set(devices) <= set(self.seen_devices):
+            self.start_again()
         else:
-            self.misses += 1
-        self.level_devices, self.seen_devices = devices, sorted({*devices, *self.seen_devices})
+            self.misses += gain is not None or self.work_j > _BLIND_GROWTH * self.gained_j
+        self.seen_devices = sorted({*devices, *self.seen_devices})
 
     def start_again(self) -> None:
-        """Give learning a new chance, since there is more to learn from or other targets to meet."""
-        self.level_j, self.misses = self.work_j, 0
+        """Give learning a new chance: it has gained, or has more to learn from or other targets to meet."""
+        self.progress, self.gained_j, self.misses = 0.0, self.work_j, 0
 
     def has_stalled(self, targets: Targets) -> bool:
         growth, least_rounds = _STALL_BEST if targets.best else _STALL_TARGET
-        return (
-            self.misses >= 2 and self.scored_j >= growth * self.level_j and self.scored_rounds >= least_rounds
-        )
+        has_grown = self.scored_j >= growth * self.gained_j and self.scored_rounds >= least_rounds
+        return self.misses >= 2 and has_grown
