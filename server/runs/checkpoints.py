@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from joulefl.core.errors import InputError
-from joulefl.core.files import write_atomically
+from joulefl.core.files import Pieces, write_atomically
 from joulefl.core.records import State
 from joulefl.core.state import checksum_matches, read_states
 from joulefl.core.stored_scenario import require_known_format
@@ -56,7 +56,7 @@ class Checkpoints:
             raise DamagedRunError(f"{paths[0]} is damaged, and there is no sound checkpoint before it")
         return None
 
-    def write(self, data: bytearray) -> None:
+    def write(self, data: Pieces) -> None:
         """Store a new checkpoint. The newest becomes the previous one, unless it is damaged."""
         write_atomically(self._newest, data, old=None if self._newest_is_damaged else self._previous)
         self._newest_is_damaged = False

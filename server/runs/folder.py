@@ -19,12 +19,12 @@ from numpy.typing import NDArray
 from pydantic_core import to_json
 
 from joulefl.core.errors import InputError
-from joulefl.core.files import is_full_disk, read_toml, write_atomically
+from joulefl.core.files import Pieces, is_full_disk, read_toml, write_atomically
 from joulefl.core.loader import MAX_FILE_BYTES, validated
 from joulefl.core.metric import Metric
 from joulefl.core.records import State, Vector
 from joulefl.core.scenario import FORMAT, Origin, Scenario
-from joulefl.core.state import checksum_matches, states_to_bytes, with_checksum
+from joulefl.core.state import checksum_matches, states_file, with_checksum
 from joulefl.core.stored_scenario import require_known_format, upgraded
 from joulefl.core.tables import flatten
 from joulefl.server.runs.checkpoints import CHECKPOINT, Checkpoints, DamagedRunError
@@ -109,13 +109,13 @@ class RunFolder:
     def describe_inputs(self, inputs: str) -> None:
         write_atomically(self.path / INPUTS_FILE, inputs.encode())
 
-    def snapshot(self, states: dict[str, State]) -> bytearray:
+    def snapshot(self, states: dict[str, State]) -> Pieces:
         """Return the checkpoint of the states that belong to the log as it now stands."""
         assert self._log is not None
         own = {"format": FORMAT, "scenario": self.scenario.identity()}
-        return states_to_bytes(states | {"folder": own, "log": self._log.state()})
+        return states_file(states | {"folder": own, "log": self._log.state()})
 
-    def checkpoint(self, snapshot: bytearray) -> None:
+    def checkpoint(self, snapshot: Pieces) -> None:
         assert self._log is not None
         self._log.sync()
         self._checkpoints.write(snapshot)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from numpy.typing import NDArray
 
 from joulefl.core.errors import InputError
-from joulefl.core.files import is_full_disk
+from joulefl.core.files import Pieces, is_full_disk
 from joulefl.core.records import State
 from joulefl.server.runs.checkpoints import interval_s
 from joulefl.server.runs.folder import RunFolder, model_path, read_summary
@@ -54,7 +54,7 @@ class Recorder:
     ) -> None:
         self._folder, self._identity, self._state, self._deployed = folder, identity, state, deployed
         self._began = self._checkpoint_due = self._snapshot_due = time.monotonic()
-        self._unwritten: bytearray | None = None
+        self._unwritten: Pieces | None = None
         self._inputs = ""
 
     def _write(self, write: Callable[..., Value], *arguments: Any) -> Value:
@@ -85,10 +85,8 @@ class Recorder:
         if (now := time.monotonic()) >= self._checkpoint_due:
             self.checkpoint()
         elif now >= self._snapshot_due:
-            self._unwritten, self._snapshot_due = (
-                self._folder.snapshot(self._state()),
-                now + _SNAPSHOT_EVERY_S,
-            )
+            self._unwritten = [b"".join(self._folder.snapshot(self._state()))]  # A copy: the run goes on.
+            self._snapshot_due = now + _SNAPSHOT_EVERY_S
 
     def checkpoint(self) -> None:
         began, snapshot = time.monotonic(), self._folder.snapshot(self._state())
@@ -101,11 +99,11 @@ class Recorder:
 
         writing_s = packing_s + self._write(write)
         self._unwritten, now = None, time.monotonic()
-        every_s = self._folder.scenario.run.checkpoint_every_s
+        every_s, size_bytes = self._folder.scenario.run.checkpoint_every_s, sum(map(len, snapshot))
         if every_s is None:
-            every_s = interval_s(now - self._began, len(snapshot), writing_s)
+            every_s = interval_s(now - self._began, size_bytes, writing_s)
         self._checkpoint_due = now + every_s
-        self._snapshot_due = now + (_SNAPSHOT_EVERY_S if len(snapshot) <= _MOST_SNAPSHOT_BYTES else every_s)
+        self._snapshot_due = now + (_SNAPSHOT_EVERY_S if size_bytes <= _MOST_SNAPSHOT_BYTES else every_s)
 
     def finish(self, summary: Summary, tensors: dict[str, NDArray[Any]] | None) -> None:
         """Write the result. Both checkpoints hold the run's end, so that damage to one rewinds nothing."""

@@ -23,7 +23,7 @@ from joulefl.core.codecs import Codec, make_codec
 from joulefl.core.errors import InputError, PayloadError
 from joulefl.core.loader import load_scenario
 from joulefl.core.records import Decision, Feedback, Observation, State, Vector
-from joulefl.core.state import read_states, states_to_bytes
+from joulefl.core.state import read_states, states_file
 from joulefl.lab.rehearsal import cnn_problem, power_law, rehearse
 
 __all__ = ["check_channel", "check_codec", "check_policy"]
@@ -147,7 +147,7 @@ def _saved_and_loaded(state: State) -> State:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "state")
         try:
-            path.write_bytes(states_to_bytes({"policy": state}))
+            path.write_bytes(b"".join(states_file({"policy": state})))
         except Exception as error:
             raise AssertionError(
                 f"a state should hold only numbers and arrays, to be saved: {error}"

@@ -16,7 +16,7 @@ from small_runs import LMS, Interrupt, files, results, run
 import joulefl
 from joulefl.core.loader import load_scenario
 from joulefl.core.metric import MSD
-from joulefl.core.state import checksum_matches, states_to_bytes
+from joulefl.core.state import checksum_matches, states_file
 from joulefl.lab.grid_threads import simulated_devices
 from joulefl.server.loop import RunLoop
 from joulefl.server.runs import recorder, round_log
@@ -72,7 +72,7 @@ def flipped(data, place=-3):
 @given(st.integers(0, 10_000), st.integers(0, 7))
 def test_no_flipped_bit_passes_the_checksum(tmp_path_factory, place, bit):
     path = tmp_path_factory.getbasetemp() / "states"
-    data = states_to_bytes({"model": {"weights": np.arange(5.0), "note": '"crc32":"00000000"'}})
+    data = bytearray().join(states_file({"model": {"weights": np.arange(5.0), "note": '"crc32":"00000000"'}}))
     path.write_bytes(data)
     assert checksum_matches(path)
     data[place % len(data)] ^= 1 << bit

@@ -19,6 +19,9 @@ _MISTAKES = (
     (r"^[^#\[]*= *-?\d+,\d", "write a number with a decimal point and no commas"),
 )
 
+#: A file's content in order, for one that is too large to copy.
+Pieces = list[bytes | memoryview]
+
 
 def user_path(typed: str | Path) -> Path:
     """Return a path with a leading ``~`` expanded. As in a shell, a ``~name`` of no user stays as it is."""
@@ -64,7 +67,7 @@ def is_full_disk(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def write_atomically(path: Path, data: bytes | bytearray, mode: int = 0o666, old: Path | None = None) -> None:
+def write_atomically(path: Path, data: bytes | Pieces, mode: int = 0o666, old: Path | None = None) -> None:
     """Replace a file so that a crash or a full disk leaves either the old content or the new.
 
     Given `old`, the file that is replaced moves there.
@@ -74,7 +77,7 @@ def write_atomically(path: Path, data: bytes | bytearray, mode: int = 0o666, old
         try:
             part.unlink(missing_ok=True)  # One that a crash left may have another mode.
             with open(part, "xb", opener=partial(os.open, mode=mode)) as file:
-                file.write(data)
+                file.writelines(data if isinstance(data, list) else [data])
                 file.flush()
                 os.fsync(file.fileno())
             if old and path.exists():
