@@ -100,7 +100,7 @@ class Algorithm1(Lyapunov):
         settings, limit_s = self.settings, targets.latency_s
         wanted_error, wanted_rate = _error_target(targets), targets.rate or DEFAULT_RATE
         unit = self._device_w(state, targets)
-        most = 2 * settings.v * self.latency.device_w(self.latency.saturation(limit_s), limit_s)
+        most = self.latency.most_backlog(limit_s)
 
         if settings.step_q is None:
             # A round pulls the real error towards its own G in proportion to 1 − α, so the step follows that.

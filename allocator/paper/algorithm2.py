@@ -20,7 +20,7 @@ _GAIN_Q = 1.0
 _GAIN_Y_FOR_RATE = 0.3
 _GAIN_Y_FOR_DEADLINE = 0.1
 #: A gap this large, after the target was met, puts the queues back at their steady values for learning.
-_SHARP_DROP = 0.05
+_SHARP_DROP = 0.2
 
 
 class Algorithm2(Lyapunov):
@@ -67,7 +67,11 @@ class Algorithm2(Lyapunov):
         unit = self._device_backlog(state, targets) / settings.v
 
         if settings.step_q is None:
-            backlog = min(state["Q"] + _GAIN_Q * unit * gap, self._most_q(state, targets))
+            # On the way up, Q would store a backlog that only an overshoot could drain. From the target on,
+            # it must remember every shortfall, for that is what holds the mean of Ĝ at Ḡ.
+            holding = targets.rate is not None and state["settled_for"] < 0
+            most = self.latency.most_backlog(targets.latency_s) if holding else self._most_q(state, targets)
+            backlog = min(state["Q"] + _GAIN_Q * unit * gap, most)
         else:
             backlog = state["Q"] + settings.step_q * gap * span
         state["Q"] = max(backlog, 0.0)
@@ -117,7 +121,6 @@ class Algorithm2(Lyapunov):
         return self.settings.breadth * self.settings.v * round_w / float(self.accuracy_surrogate[-1])
 
     def _bounded_y(self, backlog: float, state: State, targets: Targets) -> float:
-        """Keep Y where it still has an effect, and where Z can outbid it: latency comes before pace."""
-        most_w = 2 * self.latency.device_w(self.latency.saturation(targets.latency_s), targets.latency_s)
+        """Keep Y where it still has an effect."""
         least = -float(state["Q"]) / float(self.rate_surrogate[0, -1])
-        return clip(backlog, least, self.settings.v * most_w / self._most_work)
+        return clip(backlog, least, self.latency.most_backlog(targets.latency_s) / self._most_work)

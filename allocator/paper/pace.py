@@ -11,6 +11,8 @@ from joulefl.core.settings.run import NO_DEADLINE_S, Targets
 
 #: Smaller estimates are averaged with earlier ones until about this many samples stand behind them.
 _POOLED_SAMPLES = 256
+#: The same with `targets.rate`, where the estimate's lag turns into a swing about the target.
+_POOLED_SAMPLES_FOR_RATE = 128
 #: The same for the steadier estimate that says whether a deadline's work is done.
 _LEVEL_SAMPLES = 1024
 #: The error is taken to fall as the samples to the power of minus this.
@@ -37,6 +39,8 @@ class Pace:
 
     def __init__(self, problem: Problem) -> None:
         self._settings, self._sign = problem.scenario.policy.paper, problem.metric.sign
+        has_rate = problem.scenario.targets.rate is not None
+        self._pooled_samples = _POOLED_SAMPLES_FOR_RATE if has_rate else _POOLED_SAMPLES
         self._stops_at_target = problem.scenario.run.stop_at_target
         self._ceiling = None if problem.ceiling is None else self._sign * problem.ceiling
 
@@ -106,7 +110,7 @@ class Pace:
         moved = {"pooled": pooled, "level": blended(state["level"], _LEVEL_SAMPLES)}
         if not state["pooled"]:
             return moved | {"history": np.full_like(history, score.value), "first": score.value}
-        return moved | {"history": np.append(history[1:], blended(history[-1], _POOLED_SAMPLES))}
+        return moved | {"history": np.append(history[1:], blended(history[-1], self._pooled_samples))}
 
     def _met(self, state: State, targets: Targets) -> bool:
         """Return the paper's Ĝ > Ḡ; or, so that no lucky estimate costs a deadline, a firmer test.

@@ -53,6 +53,10 @@ class LatencyQueue:
         freq_hz = clip(best_clock_hz(time_price, self._cycles, self._kappa), *self._clocks_hz)
         return time_price * limit_s + self._kappa * freq_hz**3
 
+    def most_backlog(self, limit_s: float) -> float:
+        """Return the most that another queue may pay for a device. Z can outbid it: latency comes first."""
+        return 2 * self._settings.v * self.device_w(self.saturation(limit_s), limit_s)
+
     def price(self, state: State, limit_s: float) -> float:
         """Return Z/V, kept above zero so that the closed forms stay finite."""
         return max(float(state["Z"]) / self._settings.v, 1e-18 * self.saturation(limit_s))

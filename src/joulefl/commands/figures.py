@@ -23,13 +23,13 @@ def reproduce(
     out: Out,
     figures: Annotated[list[str] | None, _FIGURES] = None,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Fewer and shorter runs: minutes, not hours.")
+        bool, typer.Option("--quick", help="One seed for most curves: minutes, not hours.")
     ] = False,
     runs: Annotated[int | None, _RUNS] = None,
     assignments: SetOption = None,
     jobs: Jobs = None,
 ) -> None:
-    """Draw the papers' figures, each as a .png and a .csv, and check what the papers claim of them."""
+    """Draw the papers' figures, as .png, .pdf and .csv, and check what the papers claim of them."""
     from joulefl.core.loader import load_scenario, parse_overrides
 
     names = list(dict.fromkeys(name.strip().lower().replace("_", "-") for name in figures or NAMES))

@@ -15,6 +15,7 @@ from joulefl.lab.figures import power as reproduce_power
 from joulefl.lab.figures.figure import Claim, PaperFigure
 from joulefl.lab.figures.runs import Runs, Settings
 from joulefl.lab.plot_style import styled
+from joulefl.lab.print_style import column_figure, latex_table
 from joulefl.lab.workers import open_workers
 
 log = logging.getLogger(__name__)
@@ -33,8 +34,9 @@ def reproduce(
     count: int | None = None,
     jobs: int | None = None,
 ) -> Iterator[tuple[str, list[Claim]]]:
-    """Write NAME.csv, NAME.png and NAME-claims.md in `out` for each figure, and yield it with its claims.
+    """Write each figure in `out`, and yield its name and claims.
 
+    Its files are NAME.csv, NAME.png, NAME.pdf, NAME-claims.md and NAME-claims.tex.
     The runs are kept in `out/runs`, so the same call resumes them, and figures share them.
 
     Args:
@@ -52,8 +54,10 @@ def reproduce(
             write_atomically(csv, text.encode())
             table = pd.read_csv(csv)
             draw(figure, table, out / f"{name}.png")
+            draw_for_print(figure, table, out / f"{name}.pdf")
             claims = figure.claims(table)
             write_atomically(out / f"{name}-claims.md", claims_table(claims).encode())
+            write_atomically(out / f"{name}-claims.tex", claims_latex(claims).encode())
             yield name, claims
 
 
@@ -66,6 +70,18 @@ def draw(figure: PaperFigure, table: pd.DataFrame, path: Path) -> None:
         image = io.BytesIO()
         canvas.savefig(image, format="png")
     write_atomically(path, image.getvalue())
+
+
+def draw_for_print(figure: PaperFigure, table: pd.DataFrame, path: Path) -> None:
+    """Draw it as wide as a paper's column, with the panels one above the other and no title."""
+    with column_figure(path, height_in=0.6 + 1.7 * figure.panels) as canvas:
+        figure.draw(table, canvas.subplots(figure.panels, 1, squeeze=False)[:, 0].tolist())
+
+
+def claims_latex(claims: Sequence[Claim]) -> str:
+    """Return the claims as a LaTeX table."""
+    rows = [(claim.statement, "held" if claim.held else "failed", claim.evidence) for claim in claims]
+    return latex_table([("Claim", "Result", "Measured"), *rows], text_columns=3)
 
 
 def claims_table(claims: Sequence[Claim]) -> str:

@@ -6,6 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from joulefl.lab.figures.figure import (
+    STEADY_SHARE,
     Claim,
     PaperFigure,
     by_round,
@@ -37,11 +38,11 @@ _PAPERS: Settings = {
     "optimizer.warmup_steps": 0,
     "optimizer.decay_steps": 0,
     "task.blend_norms": False,
-    # The papers step along the sum of all samples' gradients, so a small round moves the weights less.
-    "optimizer.reference_samples": 20,
+    "optimizer.combine": "sum",
     "optimizer.average": 0.0,
     "targets.accuracy": 0.8,
     "targets.rate": 0.2,
+    "run.rounds": 360,
     "run.stop_at_target": False,
     "optimizer.robust": False,
     "evaluation.source": "server",
@@ -60,10 +61,9 @@ _ACCURACY = ("estimate", "Estimated accuracy", "")
 _SMOOTHING = 12
 
 
-def cnn_setup(preset: str, settings: Settings, quick_rounds: int | None = None) -> Setup:
+def cnn_setup(preset: str, settings: Settings) -> Setup:
     """Return a CNN experiment. The only count of runs that the papers give for one is Figure 8's ten."""
-    quick = {"run.rounds": quick_rounds} if quick_rounds else {}
-    return Setup(preset, runs=10, quick_runs=1, settings={**_PAPERS, **settings}, quick_settings=quick)
+    return Setup(preset, runs=10, quick_runs=1, settings={**_PAPERS, **settings})
 
 
 def _table(runs: Runs, setup: Setup, cases: Sequence[Case]) -> pd.DataFrame:
@@ -100,7 +100,7 @@ def _rounds_to_target(rows: pd.DataFrame) -> float:
 def _holds(parts: dict[str, pd.DataFrame]) -> list[Claim]:
     """Check the estimate over the last third of each part against its target, from below and from above."""
     columns = ["estimate", "target"]
-    ends = pd.DataFrame({name: last_part(rows, 1 / 3)[columns].mean() for name, rows in parts.items()})
+    ends = pd.DataFrame({name: last_part(rows, STEADY_SHARE)[columns].mean() for name, rows in parts.items()})
     excess, evidence = ends.loc["estimate"] - ends.loc["target"], listed(ends.loc["estimate"], "{:.3f}")
     kept, close = (excess >= -ACCURACY_TOLERANCE).all(), (excess <= ACCURACY_TOLERANCE).all()
     return [
@@ -123,7 +123,7 @@ def _stages(rows: pd.DataFrame, column: str) -> list[pd.DataFrame]:
 
 def _arrives(statement: str, rows: pd.DataFrame) -> Claim:
     """Check that the estimate meets its target over the last third. Being above it is no failure."""
-    rounds, end = _rounds_to_target(rows), last_part(rows, 1 / 3)[["estimate", "target"]].mean()
+    rounds, end = _rounds_to_target(rows), last_part(rows, STEADY_SHARE)[["estimate", "target"]].mean()
     took = "it never gets there" if pd.isna(rounds) else f"it takes {rounds:.0f} rounds"
     held = bool(end["estimate"] >= end["target"] - ACCURACY_TOLERANCE)
     return Claim(statement, held, f"{took}, and ends at {end['estimate']:.3f} for {end['target']:g}")
@@ -145,7 +145,7 @@ def _targets_table(runs: Runs, setup: Setup) -> pd.DataFrame:
 def _targets_claims(table: pd.DataFrame) -> list[Claim]:
     parts = dict(curves(table))
     steady_w = pd.Series(
-        {label: last_part(rows, 1 / 3)["uplink_power_w"].mean() for label, rows in parts.items()}
+        {label: last_part(rows, STEADY_SHARE)["uplink_power_w"].mean() for label, rows in parts.items()}
     )
     return [
         *_holds(parts),
@@ -201,7 +201,7 @@ def _ris_claims(table: pd.DataFrame) -> list[Claim]:
 FIGURES = {
     "journal-5": PaperFigure(
         "CNN: accuracy at three convergence rates",
-        cnn_setup("mnist", {"run.rounds": 400, "policy.paper.batches": [1, 3, 7, 14]}, quick_rounds=260),
+        cnn_setup("mnist", {"policy.paper.batches": [1, 3, 7, 14]}),
         _rates_table,
         1,
         _draw,
@@ -209,7 +209,7 @@ FIGURES = {
     ),
     "journal-6": PaperFigure(
         "CNN: two accuracy targets",
-        cnn_setup("mnist", {"run.rounds": 500}, quick_rounds=300),
+        cnn_setup("mnist", {}),
         _targets_table,
         3,
         _draw,
@@ -217,7 +217,7 @@ FIGURES = {
     ),
     "journal-8": PaperFigure(
         "CNN: a swap of classes, then a higher target",
-        cnn_setup("mnist-drift", {}),
+        cnn_setup("mnist-drift", {"run.rounds": 600}),
         _drift_table,
         1,
         _draw,
@@ -225,7 +225,7 @@ FIGURES = {
     ),
     "ris-1": PaperFigure(
         "CNN with a surface: accuracy and latency",
-        cnn_setup("mnist-ris", {**RIS, "run.rounds": 400}, quick_rounds=360),
+        cnn_setup("mnist-ris", RIS),
         _ris_table,
         2,
         _draw,

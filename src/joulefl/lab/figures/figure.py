@@ -11,6 +11,8 @@ from joulefl.lab.plot_style import LIMIT, with_unit
 
 #: A mean latency this far above its limit still counts as keeping it.
 LATENCY_TOLERANCE = 0.05
+#: The last part of a run, which counts as its steady state.
+STEADY_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)

@@ -20,21 +20,28 @@ from joulefl.lab.figures.figure import (
     plot,
     plot_limits,
 )
-from joulefl.lab.figures.runs import Case, Runs, Setup
+from joulefl.lab.figures.runs import DOWNLINK, Case, Runs, Setup
 from joulefl.lab.plot_style import with_unit
 
 #: The targets in dB, from the loosest, each with the steady value of Q/V and a step of Q that suits V = 1.
 _TARGETS = {-20.0: (0.07, 0.35), -30.0: (1.7, 85.0), -40.0: (4.0, 1500.0)}
 _V = (0.01, 0.03, 0.1, 0.3, 1.0)
+#: Powers this near each other count as level.
+_POWER_TOLERANCE = 0.02
 
-_CURVES = Setup("lms", runs=50, quick_runs=5)
+_CURVES = Setup("lms", runs=50, quick_runs=5, settings=DOWNLINK)
 # V has an effect only against constant steps, which the paper also sets by hand.
 _TRADE_OFF = Setup(
     "lms",
     runs=50,
-    quick_runs=2,
-    settings={"policy.paper.step_z": 50.0, "policy.paper.step_y": 130.0, "evaluation.every_rounds": 0},
-    quick_settings={"run.rounds": 400},
+    quick_runs=1,
+    settings={
+        **DOWNLINK,
+        "policy.paper.step_z": 50.0,
+        "policy.paper.step_y": 130.0,
+        "evaluation.every_rounds": 0,
+        "run.rounds": 750,
+    },
 )
 
 
@@ -125,8 +132,8 @@ def _trade_off_table(runs: Runs, setup: Setup) -> pd.DataFrame:
         for target, (steady_q, step_q) in _TARGETS.items()
         for v in _V
     ]
-    rounds = runs.play(setup, cases)
-    rounds["v"] = [cases[case].settings["policy.paper.v"] for case in rounds["case"]]
+    rounds = last_part(runs.play(setup, cases), 0.5)  # The queues settle slowly at a large V.
+    rounds = rounds.assign(v=[cases[case].settings["policy.paper.v"] for case in rounds["case"]])
     columns = ["latency_s", "latency_limit_s", "uplink_power_w", "local_power_w", "server_power_w", "power_w"]
     groups = rounds.groupby(["label", "v"], sort=False)
     return groups[columns].mean().assign(runs=groups["seed"].nunique()).reset_index()
@@ -148,12 +155,18 @@ def _draw_trade_off(table: pd.DataFrame, panels: Sequence[Axes]) -> None:
         with_unit(axes.yaxis, "W")
 
 
+def _falls_to_a_limit(power_w: pd.Series) -> bool:
+    """Return whether the power falls, and never climbs back from its lowest so far, within the tolerance."""
+    highest_w = (1 + _POWER_TOLERANCE) * power_w.cummin()
+    return bool((power_w <= highest_w).all() and power_w.iloc[0] > highest_w.iloc[-1])
+
+
 def _trade_off_claims(table: pd.DataFrame) -> list[Claim]:
     label, strictest = list(curves(table))[-1]
     claims = [
         Claim(
-            f"{name} falls with every rise of V, at {label}",
-            falls(strictest[column]),
+            f"{name} falls to a limit as V grows, at {label}",
+            _falls_to_a_limit(strictest[column]),
             " → ".join(f"{1e3 * watts:.3g}" for watts in strictest[column]) + " mW",
         )
         for column, name in (

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import pandas as pd
 from matplotlib.axes import Axes
 
-from joulefl.lab.figures.accuracy import RIS, cnn_setup
-from joulefl.lab.figures.figure import Claim, PaperFigure, curves, last_part, plot
+from joulefl.lab.figures.accuracy import ACCURACY_TOLERANCE, RIS, cnn_setup
+from joulefl.lab.figures.figure import STEADY_SHARE, Claim, PaperFigure, curves, last_part, plot
 from joulefl.lab.figures.runs import Case, Runs, Settings, Setup
-from joulefl.lab.plot_style import quantity
+from joulefl.lab.plot_style import LIMIT, quantity
 
-_LIMITS_S = (0.03, 0.05, 0.08)
+_LIMITS_S = (0.04, 0.05, 0.08)
 _JOINT, _EQUAL_RATE = "Algorithm 2", "equal-rate"
 _TARGETS = (0.8, 0.9)
 #: The baselines that never look at the estimate need it only for the table.
@@ -18,19 +18,17 @@ _SELDOM = {"evaluation.every_rounds": 16}
 
 
 def _points(runs: Runs, setup: Setup, cases: Sequence[Case]) -> pd.DataFrame:
-    """Return a row for each case: its means over all rounds and seeds, and the accuracy that it ends at."""
-    rounds = runs.play(setup, cases)
-    groups = rounds.groupby(["label", "latency_limit_s"], sort=False)
-    means = ["target", "latency_s", "power_w", "uplink_power_w", "devices", "freq_hz", "server_freq_hz"]
-    sums = groups[["energy_j", "uplink_energy_j", "duration_s"]].sum()
-    ends = last_part(rounds, 1 / 3).groupby(["label", "latency_limit_s"])["estimate"].mean()
-    extra = {
-        "energy_per_s_w": sums["energy_j"] / sums["duration_s"],
-        "uplink_energy_per_s_w": sums["uplink_energy_j"] / sums["duration_s"],
-        "accuracy": ends,
-        "runs": groups["seed"].nunique(),
-    }
-    return groups[means].mean().assign(**extra).reset_index()
+    """Return a row for each seed of each case: its means in the steady state, and some over the whole run."""
+    rounds, keys = runs.play(setup, cases), ["label", "latency_limit_s", "seed"]
+    whole, steady = (rows.groupby(keys, sort=False) for rows in (rounds, last_part(rounds, STEADY_SHARE)))
+    means = steady[["target", "estimate", "latency_s", "power_w", "uplink_power_w", "devices"]].mean()
+    whole_means = whole[["power_w", "uplink_power_w", "freq_hz", "server_freq_hz"]].mean()
+    return means.join(whole_means.add_prefix("whole_run_")).reset_index()
+
+
+def _means(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the mean over the seeds of each point."""
+    return table.groupby(["label", "latency_limit_s"], sort=False).mean().reset_index()
 
 
 def _at_each_limit(label: str, settings: Settings) -> list[Case]:
@@ -45,40 +43,50 @@ def _equal_rate(runs: Runs, setup: Setup, joint: pd.DataFrame) -> pd.DataFrame:
             {
                 "policy.name": _EQUAL_RATE,
                 "targets.latency_s": point["latency_limit_s"],
-                "policy.paper.fixed_freq_hz": float(f"{point['freq_hz']:.3g}"),
-                "policy.paper.fixed_server_freq_hz": float(f"{point['server_freq_hz']:.3g}"),
+                "policy.paper.fixed_freq_hz": float(f"{point['whole_run_freq_hz']:.3g}"),
+                "policy.paper.fixed_server_freq_hz": float(f"{point['whole_run_server_freq_hz']:.3g}"),
             }
             | _SELDOM,
         )
-        for point in joint.to_dict("records")
+        for point in _means(joint).to_dict("records")
     ]
     return _points(runs, setup, cases)
 
 
 def _below(table: pd.DataFrame, statement: str, lower: str, higher: str, column: str) -> Claim:
-    """Check that the curve `lower` is below the curve `higher` at every latency limit."""
-    values = table.pivot(index="latency_limit_s", columns="label", values=column)
-    evidence = "; ".join(
-        f"{quantity(limit_s, 's')}: {quantity(row[lower], 'W')} against {quantity(row[higher], 'W')}"
-        for limit_s, row in values.to_dict("index").items()
+    """Check that the curve `lower` is below the curve `higher` at every latency limit, on the seeds' mean.
+
+    It must not owe that to a poorer model: its accuracy has to match its target, or else the other's.
+    """
+    seeds = table.set_index(["label", "latency_limit_s", "seed"]).sort_index()
+    low, high = (seeds.loc[label].groupby("latency_limit_s").mean() for label in (lower, higher))
+    accurate = low["estimate"] >= high["estimate"].clip(upper=low["target"]) - ACCURACY_TOLERANCE
+    wins = seeds.loc[lower][column] < seeds.loc[higher][column]
+    points = "; ".join(
+        f"{quantity(low_w, 'W')} against {quantity(high_w, 'W')}"
+        for low_w, high_w in zip(low[column], high[column], strict=True)
     )
-    return Claim(statement, bool((values[lower] < values[higher]).all()), evidence)
+    evidence = f"{points}. Lower in {wins.sum()} of {len(wins)} pairs of runs"
+    if not accurate.all():
+        evidence += ", but less accurate"
+    return Claim(statement, bool((accurate & (low[column] < high[column])).all()), evidence)
 
 
-def _draw(table: pd.DataFrame, panels: Sequence[Axes], column: str, title: str, per_second: str) -> None:
-    """Draw the papers' power, the energy really spent in a second, and the accuracy that it bought."""
-    latency = ("latency_s", "Mean latency", "s")
-    for axes, y in zip(
-        panels, ((column, title, "W"), (per_second, "The same as energy a second", "W")), strict=False
-    ):
-        axes.set_yscale("log")
-        plot(axes, table, latency, y, marker="o")
-    plot(panels[2], table, latency, ("accuracy", "Accuracy in the last third", ""), marker="o")
-    for axes in panels:
+def _draw(table: pd.DataFrame, panels: Sequence[Axes], column: str, title: str) -> None:
+    """Draw the power in the steady state, the accuracy that it holds, and the power with the learning."""
+    latency, means = ("latency_s", "Mean latency", "s"), _means(table)
+    heights = (
+        (column, f"{title}, steady", "W"),
+        ("estimate", "Accuracy, steady", ""),
+        (f"whole_run_{column}", f"{title}, whole run", "W"),
+    )
+    for axes, y in zip(panels, heights, strict=True):
+        axes.set_yscale("log" if y[2] else "linear")
+        plot(axes, means, latency, y, marker="o")
         axes.locator_params(axis="x", nbins=4)
-    panels[0].figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=table["label"].nunique()
-    )
+    for target in means["target"].unique():
+        panels[1].axhline(target, **LIMIT)
+    panels[0].figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
 
 
 def _baselines_table(runs: Runs, setup: Setup) -> pd.DataFrame:
@@ -92,7 +100,7 @@ def _baselines_table(runs: Runs, setup: Setup) -> pd.DataFrame:
 
 
 def _draw_baselines(table: pd.DataFrame, panels: Sequence[Axes]) -> None:
-    _draw(table, panels, "power_w", "Total power, by the paper's (25)", "energy_per_s_w")
+    _draw(table, panels, "power_w", "Total power")
 
 
 def _baselines_claims(table: pd.DataFrame) -> list[Claim]:
@@ -123,7 +131,7 @@ def _surface_table(runs: Runs, setup: Setup) -> pd.DataFrame:
 
 
 def _draw_surface(table: pd.DataFrame, panels: Sequence[Axes]) -> None:
-    _draw(table, panels, "uplink_power_w", "Transmit power of the chosen", "uplink_energy_per_s_w")
+    _draw(table, panels, "uplink_power_w", "Transmit power")
 
 
 def _surface_claims(table: pd.DataFrame) -> list[Claim]:
@@ -146,7 +154,7 @@ def _surface_claims(table: pd.DataFrame) -> list[Claim]:
 FIGURES = {
     "journal-7": PaperFigure(
         "CNN: Algorithm 2 against its baselines",
-        cnn_setup("mnist", {"run.rounds": 500}, quick_rounds=160),
+        cnn_setup("mnist", {}),
         _baselines_table,
         3,
         _draw_baselines,
@@ -154,7 +162,7 @@ FIGURES = {
     ),
     "ris-2": PaperFigure(
         "CNN with and without a surface: transmit power",
-        cnn_setup("mnist-ris", {**RIS, "run.rounds": 400}, quick_rounds=160),
+        cnn_setup("mnist-ris", RIS),
         _surface_table,
         3,
         _draw_surface,

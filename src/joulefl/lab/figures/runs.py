@@ -33,8 +33,6 @@ class Setup:
     """Seeds for each curve or point."""
     quick_runs: int
     settings: Settings = field(default_factory=dict)
-    quick_settings: Settings = field(default_factory=dict)
-    """On top of `settings`, with `--quick`."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +56,7 @@ class Runs:
     """Seeds for each case, in the place of the setup's."""
 
     def scenario(self, setup: Setup, settings: Settings, seed: int | None = None) -> Scenario:
-        quick = setup.quick_settings if self.quick else {}
-        return load_scenario(setup.preset, {**setup.settings, **quick, **self.overrides, **settings}, seed)
+        return load_scenario(setup.preset, {**setup.settings, **self.overrides, **settings}, seed)
 
     def play(self, setup: Setup, cases: Sequence[Case]) -> pd.DataFrame:
         """Return a row for each round of each seed of each case: `case`, `label`, `seed`, and `measure`'s."""
@@ -87,10 +84,7 @@ def measure(line: dict[str, Any]) -> dict[str, Any]:
     uplink_w = sum(device["tx_power_w"] for device in devices)
     return {
         **{key: line.get(key) for key in ("round", "target", "latency_limit_s", "msd_db", "estimate")},
-        "duration_s": line["latency_s"],
         "latency_s": line["latency_s"] if devices else None,  # Empty rounds are left out of the mean.
-        "energy_j": line["energy_j"],
-        "uplink_energy_j": sum(device["energy_j"] - device["compute_energy_j"] for device in devices),
         "uplink_power_w": uplink_w,
         "local_power_w": local_w,
         "server_power_w": server_w,
