@@ -43,10 +43,9 @@ def rounds(overrides, seed):
 
 
 def round_energy_j(policy, seen):
-    problem = policy.problem
-    plan = policy.plan_for(seen, np.arange(len(seen.gain)), policy.start())
-    work = problem.work(seen, plan, np.ones(len(plan.devices), bool))
-    return LocalEmulator().charge(problem.scenario, work).energy_j
+    count = len(seen.gain)
+    plan = policy.plan_for(seen, np.arange(count), np.ones(count), policy.start())
+    return policy.problem.bill(seen, plan).energy_j
 
 
 def link_cost(policy, seen):

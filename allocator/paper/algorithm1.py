@@ -87,12 +87,14 @@ class Algorithm1(Lyapunov):
             )
         return self.settled(observation, state, observation.targets.latency_s)
 
-    def rehearsed(self, observation: Observation, plan: Decision, state: State, haste: float) -> State:
+    def after_dry_round(
+        self, observation: Observation, plan: Decision, state: State, dry_gain: float
+    ) -> State:
         targets = observation.targets
         rate = self.performance(plan.devices, plan.bits, observation.round)[1]
         unit = self.settings.v * self._device_w(state, targets)
         too_few = clip((rate - (targets.rate or DEFAULT_RATE)) / self._device_rate, -3.0, 3.0)
-        rate_backlog = state["Y"] + 0.05 * haste * too_few * unit / self._device_rate
+        rate_backlog = state["Y"] + 0.05 * dry_gain * too_few * unit / self._device_rate
         return {"Q": 0.1 * unit / _error_target(targets), "Y": rate_backlog}
 
     def _moved(self, state: State, targets: Targets, error: float, rate: float) -> State:

@@ -19,6 +19,10 @@ from joulefl.core.settings.run import Targets
 _GAIN_Q = 1.0
 _GAIN_Y_FOR_RATE = 0.3
 _GAIN_Y_FOR_DEADLINE = 0.1
+#: The same of ln Y in a dry run, for a plan with no samples.
+_DRY_GAIN_Y = 0.15
+#: In devices' costs, paid for the most work: the first guess at Y, and the least Y that sizes a step.
+_FIRST_Y, _LEAST_Y = 0.8, 0.3
 #: A gap this large, after the target was met, puts the queues back at their steady values for learning.
 _SHARP_DROP = 0.2
 
@@ -48,7 +52,7 @@ class Algorithm2(Lyapunov):
     def first_state(self, state: State) -> State:
         targets = self.problem.scenario.targets
         rate_backlog = self._device_backlog(state, targets) / self._most_work
-        return state | self.pace.start() | {"Q": self._most_q(state, targets), "Y": 0.8 * rate_backlog}
+        return state | self.pace.start() | {"Q": self._most_q(state, targets), "Y": _FIRST_Y * rate_backlog}
 
     def choose(self, prices: Prices, state: State) -> Choice:
         reward_w = (state["Q"] * self.accuracy_surrogate + state["Y"] * self.rate_surrogate) / self.settings.v
@@ -93,13 +97,15 @@ class Algorithm2(Lyapunov):
             return state
         return self.settled(observation, state, targets.latency_s)
 
-    def rehearsed(self, observation: Observation, plan: Decision, state: State, haste: float) -> State:
+    def after_dry_round(
+        self, observation: Observation, plan: Decision, state: State, dry_gain: float
+    ) -> State:
         targets = observation.targets
         if state["met"]:
             return {"Q": self._most_q(state, targets)}
         wanted = self.pace.wanted_samples(state, targets, observation.time_s)
         shortfall = 1 - self._samples(plan.batch.sum()) / wanted
-        backlog = state["Y"] + self._growth(state, targets, 0.15 * haste * shortfall)
+        backlog = state["Y"] + self._growth(state, targets, _DRY_GAIN_Y * dry_gain * shortfall)
         return {"Q": self._most_q(state, targets), "Y": self._bounded_y(backlog, state, targets)}
 
     def _samples(self, batches: float) -> float:
@@ -108,7 +114,7 @@ class Algorithm2(Lyapunov):
 
     def _growth(self, state: State, targets: Targets, log_growth: float) -> float:
         """Return a step of Y in proportion to Y, or near zero to a device's cost."""
-        size = max(abs(state["Y"]), 0.3 * self._device_backlog(state, targets) / self._most_work)
+        size = max(abs(state["Y"]), _LEAST_Y * self._device_backlog(state, targets) / self._most_work)
         return float(size * math.expm1(clip(log_growth, -1.0, 1.0)))
 
     def _device_backlog(self, state: State, targets: Targets) -> float:

@@ -8,16 +8,16 @@ import numpy as np
 
 from joulefl.allocator.base import Policy, Problem
 from joulefl.allocator.paper.forms import best_rate_bps
-from joulefl.allocator.paper.prices import Choice, Prices, planned_latency_s
+from joulefl.allocator.paper.prices import Choice, Prices
 from joulefl.allocator.paper.queues import LatencyQueue
 from joulefl.allocator.paper.solvers import Learning, greedy, random_search
 from joulefl.core import cost, rng
 from joulefl.core.records import Decision, Floats, Observation, State
 
-#: The gain of each round of a rehearsal: large to find the scale, then small to settle.
-_REHEARSAL = (2.0,) * 6 + (1.0,) * 6 + (0.5,) * 6 + (0.25,) * 6
-#: A rehearsal takes only this many devices, those with the best links.
-_REHEARSAL_DEVICES = 32
+#: The gain of each round of a dry run: large to find the scale, then small to settle.
+_DRY_RUN_GAINS = (2.0,) * 6 + (1.0,) * 6 + (0.5,) * 6 + (0.25,) * 6
+#: A dry run takes only this many devices, those with the best links.
+_DRY_RUN_DEVICES = 32
 #: About as many sets as the greedy search prices for nine devices and three widths.
 _RANDOM_DRAWS = 80
 #: A device is seldom chosen if its upload takes more than this share of the latency limit.
@@ -82,8 +82,10 @@ class Lyapunov(Policy):
     def choose(self, prices: Prices, state: State) -> Choice:
         """Return who works, out of at least one admitted device."""
 
-    def rehearsed(self, observation: Observation, plan: Decision, state: State, haste: float) -> State:
-        """Return Q and Y after a rehearsed round."""
+    def after_dry_round(
+        self, observation: Observation, plan: Decision, state: State, dry_gain: float
+    ) -> State:
+        """Return Q and Y after a round of the dry run."""
         return {}
 
     # What a subclass builds on.
@@ -105,26 +107,26 @@ class Lyapunov(Policy):
     def settled(self, observation: Observation, state: State, key: float) -> State:
         """Return `state` with the queues at their steady values, unless they were already set for `key`.
 
-        The values come from a rehearsal: the policy plans for the channel just seen over and over, with the
+        The values come from a dry run: the policy plans for the channel just seen over and over, with the
         cost model in the place of the devices. It takes no modelled time or energy.
         """
         if self._given_starts or state["settled_for"] == key:
             return state
         quality = observation.gain if observation.uplink_bps is None else observation.uplink_bps
         quality = np.where(observation.online, quality, -1.0)
-        least = np.sort(quality)[-_REHEARSAL_DEVICES:][0]
+        least = np.sort(quality)[-_DRY_RUN_DEVICES:][0]
         observation = replace(observation, online=observation.online & (quality >= least))
         trial, limit_s = state, observation.targets.latency_s
-        for haste in _REHEARSAL:
+        for dry_gain in _DRY_RUN_GAINS:
             plan = self.decide(observation, trial)
             if not len(plan.devices):
                 return state
-            latency_s = min(planned_latency_s(self.problem, observation, plan), 3 * limit_s)
-            moved = trial | self.latency.moved(trial, latency_s, limit_s, haste)
+            latency_s = min(self.problem.bill(observation, plan).latency_s, 3 * limit_s)
+            moved = trial | self.latency.moved(trial, latency_s, limit_s, dry_gain)
             if "Y" in trial:  # Rescaling Y with Z lets Z find the clocks and Y the choice, each on its own.
                 scales = [
                     self.latency.device_w(self.latency.price(s, limit_s), limit_s) for s in (trial, moved)
                 ]
                 moved["Y"] = trial["Y"] * (scales[1] / scales[0]) ** 0.5
-            trial = moved | self.rehearsed(observation, plan, moved, haste)
+            trial = moved | self.after_dry_round(observation, plan, moved, dry_gain)
         return state | {name: trial[name] for name in self.queues} | {"settled_for": key}

@@ -22,6 +22,7 @@ _TRUST = 0.25
 #: The pace is set as if this share of the whole job were still to come after the deadline. That keeps a noisy
 #: estimate near the end from causing a sprint or a stop, both of which waste energy.
 _CUSHION = 0.25
+#: For the target "best", Ḡ lies this share of the way from the present level to a perfect score.
 _BEYOND = 0.3
 #: With no deadline, the work is spread over this many rounds.
 _MOST_ROUNDS = 200

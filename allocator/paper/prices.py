@@ -106,8 +106,3 @@ class Prices:
             weight=np.ones(count),
             server_freq_hz=float(self._server_hz[count]),
         )
-
-
-def planned_latency_s(problem: Problem, observation: Observation, plan: Decision) -> float:
-    """Return the true latency (21) of a plan that is not empty."""
-    return problem.bill(observation, plan).latency_s

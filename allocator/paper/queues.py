@@ -61,15 +61,15 @@ class LatencyQueue:
         """Return Z/V, kept above zero so that the closed forms stay finite."""
         return max(float(state["Z"]) / self._settings.v, 1e-18 * self.saturation(limit_s))
 
-    def moved(self, state: State, latency_s: float, limit_s: float, haste: float = 0.0) -> State:
-        """Return `Z` and `debt_s` after a round. `haste`, if given, is the gain of a rehearsal."""
+    def moved(self, state: State, latency_s: float, limit_s: float, dry_gain: float = 0.0) -> State:
+        """Return `Z` and `debt_s` after a round. `dry_gain`, if given, is the gain of a dry run."""
         settings, excess_s = self._settings, latency_s - limit_s
         debt_s = 0.0
-        if settings.step_z is not None and not haste:
+        if settings.step_z is not None and not dry_gain:
             backlog = max(0.0, state["Z"] + settings.step_z * excess_s)
         else:
-            if not haste:
+            if not dry_gain:
                 debt_s = limit_s * clip((state["debt_s"] + excess_s) / limit_s, *_DEBT_RANGE)
-            growth = (haste or _GAIN / settings.v) * (excess_s + debt_s / _REPAY_ROUNDS) / limit_s
+            growth = (dry_gain or _GAIN / settings.v) * (excess_s + debt_s / _REPAY_ROUNDS) / limit_s
             backlog = settings.v * self.price(state, limit_s) * math.exp(clip(growth, -2.0, 2.0))
         return {"Z": min(backlog, 1e4 * settings.v * self.saturation(limit_s)), "debt_s": debt_s}

@@ -203,3 +203,13 @@ def test_link_cost_falls_with_the_gain_and_is_the_price_of_a_good_link():
     assert (np.diff(costs, axis=0) < 0).all()
     upload_s = problem.payload_bits(8.0) / cost.capacity_bps(0.015, 1e8, 1e-6, 10**-20.4)
     assert costs[-1] == pytest.approx(0.05 * (state["Z"] * upload_s + 0.015), rel=0.05)
+
+
+def test_from_the_target_on_q_remembers_every_shortfall():
+    """(49) holds the mean of Ĝ at Ḡ only if Q goes on growing for as long as Ĝ falls short."""
+    policy = make_policy(problem_of(overrides={"targets.rate": 0.2}))
+    state, backlogs = after(policy, policy.start(), 0.95, latency_s=0.05), []
+    for _ in range(30):
+        state = after(policy, state, 0.85, latency_s=0.05)
+        backlogs.append(state["Q"])
+    assert np.diff(backlogs) == pytest.approx(backlogs[1] - backlogs[0]) and backlogs[1] > backlogs[0]

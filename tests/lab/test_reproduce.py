@@ -10,7 +10,7 @@ from joulefl.commands.figures import NAMES
 from joulefl.core.errors import InputError
 from joulefl.lab.figures import FIGURES, reproduce
 
-TINY = {"run.rounds": 8, "evaluation.validation_samples": 8}
+TINY = {"run.rounds": 4, "evaluation.validation_samples": 8}
 
 
 def command(*arguments):
@@ -68,17 +68,36 @@ def test_the_drift_claims_judge_each_stage_on_its_own():
     assert verdicts("journal-8", table.assign(estimate=0.8)) == [True, True, False, True]
 
 
-def test_one_latency_at_which_a_baseline_wins_fails_the_claim():
-    powers_w = {"Algorithm 2": [2, 1], "fixed-sb": [3, 0.9], "equal-rate": [3, 2]}
-    rows = [
-        (label, limit_s, w)
-        for label, ws in powers_w.items()
-        for limit_s, w in zip((0.03, 0.05), ws, strict=True)
-    ]
-    assert verdicts("journal-7", pd.DataFrame(rows, columns=["label", "latency_limit_s", "power_w"])) == [
-        False,
-        True,
-    ]
+@pytest.mark.parametrize(
+    ("joint_w", "joint_accuracy", "baseline_accuracy", "held"),
+    [
+        ([2, 1], 0.78, 0.9, True),
+        ([2, 2.5], 0.8, 0.8, False),
+        ([2, 1], 0.75, 0.8, False),
+        ([2, 1], 0.75, 0.7, True),
+    ],
+)
+def test_less_power_counts_only_at_every_latency_and_at_equal_accuracy(
+    joint_w, joint_accuracy, baseline_accuracy, held
+):
+    table = pd.DataFrame(
+        {
+            "label": ["Algorithm 2"] * 2 + ["fixed-sb"] * 2,
+            "latency_limit_s": [0.03, 0.05] * 2,
+            "power_w": [*joint_w, 3, 2],
+            "estimate": [joint_accuracy] * 2 + [baseline_accuracy] * 2,
+        }
+    )
+    assert verdicts("journal-7", table.assign(seed=0, target=0.8)) == [held]
+
+
+@pytest.mark.parametrize(
+    ("powers_w", "held"),
+    [([9, 3, 1, 1.01], True), ([9, 3, 1, 1.1], False), ([9, 1, 1.015, 1.03], False), ([1, 1, 1, 1], False)],
+)
+def test_power_must_fall_with_v_and_may_then_stay_level(powers_w, held):
+    parts = dict.fromkeys(("power_w", "uplink_power_w", "local_power_w", "server_power_w"), powers_w)
+    assert verdicts("journal-4", curve("a", -40, 4, v=[1, 2, 3, 4], **parts))[:4] == [held] * 4
 
 
 def test_figures_share_and_keep_their_runs_and_a_setting_changes_them(tmp_path):
@@ -87,6 +106,9 @@ def test_figures_share_and_keep_their_runs_and_a_setting_changes_them(tmp_path):
     written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("runs/*/rounds.jsonl")}
     assert len(written) == 3
     assert (tmp_path / "journal-2.png").read_bytes().startswith(b"\x89PNG")
+    assert b"/MediaBox [ 0 0 252 " in (tmp_path / "journal-2.pdf").read_bytes()  # 3.5 inches
+    latex = (tmp_path / "journal-2-claims.tex").read_text(encoding="utf-8")
+    assert latex.isascii() and "& failed &" in latex
     assert "**failed**" in (tmp_path / "journal-2-claims.md").read_text(encoding="utf-8")
 
     command("journal-3", *arguments)
@@ -112,3 +134,4 @@ def test_every_figure_is_drawn(tmp_path):
     for name, claims in reproduce(NAMES, tmp_path, quick=True, overrides=TINY, count=1, jobs=1):
         assert claims and len(pd.read_csv(tmp_path / f"{name}.csv")) > 1
         assert (tmp_path / f"{name}.png").stat().st_size > 10_000
+        assert (tmp_path / f"{name}-claims.tex").read_text(encoding="utf-8").isascii()

@@ -31,6 +31,7 @@ _LATEX = str.maketrans(
     | {character: f"{{{character}}}" for character in "[*`'"}  # These mean something after \\, or in pairs.
     | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "|": r"\textbar{}"}
     | {"<": "$<$", ">": "$>$", "≥": r"$\geq$", "≤": r"$\leq$", "×": r"$\times$", "−": "$-$", "–": "--"}
+    | {"→": r"$\to$", "α": r"$\alpha$", "ᾱ": r"$\bar\alpha$", "Ḡ": r"$\bar G$", "µ": r"$\mu$"}
     | {"\n": " ", "\r": " ", "…": r"\ldots{}"}
 )
 

@@ -81,7 +81,8 @@ def draw_for_print(figure: PaperFigure, table: pd.DataFrame, path: Path) -> None
 def claims_latex(claims: Sequence[Claim]) -> str:
     """Return the claims as a LaTeX table."""
     rows = [(claim.statement, "held" if claim.held else "failed", claim.evidence) for claim in claims]
-    return latex_table([("Claim", "Result", "Measured"), *rows], text_columns=3)
+    table = latex_table([("Claim", "Result", "Measured"), *rows], text_columns=3)
+    return table.replace("{lll}", r"{p{0.36\linewidth}lp{0.36\linewidth}}")  # Its sentences must wrap.
 
 
 def claims_table(claims: Sequence[Claim]) -> str:

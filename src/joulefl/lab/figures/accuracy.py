@@ -20,7 +20,7 @@ from joulefl.lab.figures.figure import (
 )
 from joulefl.lab.figures.runs import DOWNLINK, Case, Runs, Settings, Setup
 
-#: The papers' own settings: the greedy searches, a fixed range, and plain Adam with nothing averaged.
+#: The papers' own settings: the greedy searches, a fixed range, and plain Adam on the sum of the gradients.
 _PAPERS: Settings = {
     **DOWNLINK,
     "policy.name": "paper",
