@@ -26,7 +26,9 @@ _USUAL = (4, 32.0, 1, 2.0, 2.0)
 #: A plan's neighbours are one rung away on one ladder or two. The plan itself comes first.
 _NEAR = [move for move in product((0, -1, 1), repeat=5) if np.count_nonzero(move) <= 2]
 #: Small batches are far apart, and the first local step has a price, so these trades take several rungs.
-_TRADES = np.array([(2, -1, 0, 0, 0), (3, -1, 0, 0, 0), (4, -1, 0, 0, 0), (0, -3, 3, 0, 0), (0, -4, 5, -1, 0)])
+_TRADES = np.array(
+    [(2, -1, 0, 0, 0), (3, -1, 0, 0, 0), (4, -1, 0, 0, 0), (0, -3, 3, 0, 0), (0, -4, 5, -1, 0)]
+)
 _MOVES = np.vstack([_NEAR, _TRADES, -_TRADES])
 MOST_DEVICES = _COUNTS[-1]
 

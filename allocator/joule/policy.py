@@ -166,7 +166,7 @@ class Joule(Policy):
         seed = problem.scenario.run.seed
         costs = costs * (1 + rng.generator(seed, "turns", observation.round).random(len(devices)))
         owed, own = state["owed"][devices], self._shares[devices]
-        order = shares.by_claim(owed, state["waited"][devices] + 1, own, costs)[:MOST_DEVICES]
+        order = shares.by_claim(owed, state["waited"][devices] + 1, own, costs, count)[:MOST_DEVICES]
         work = speed / np.sqrt(np.maximum(prices, 1))
         return LineUp(devices[order], own[order], owed[order], work[order], np.minimum(1.5 * link[order], 1))
 

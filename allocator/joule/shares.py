@@ -16,15 +16,18 @@ _MOST_ROUNDS = 40
 _LEAST_WEIGHT, _MOST_WEIGHT = 0.25, 3.0
 #: The part of a debt that one turn repays.
 _REPAID = 0.25
+_PATIENT_TURNS = 2.0
 
 
-def by_claim(owed: Floats, waited: Floats, shares: Floats, costs: Floats) -> Ints:
-    """Return the order in which to take devices.
+def by_claim(owed: Floats, waited: Floats, shares: Floats, costs: Floats, count: float) -> Ints:
+    """Return the order in which to take devices, if a round takes about `count`.
 
-    A device gets turns in proportion to share / √cost, which gives the least variance for the cost.
+    A device gets turns in proportion to share / √cost, which gives the least variance for the cost. Once it
+    is owed a few turns its claim grows exponentially, so that no cost keeps it out.
     """
-    claims = np.maximum(owed - owed.min(), shares * waited)
-    return np.argsort(-claims / np.sqrt(costs), kind="stable")
+    turns = count * np.maximum(owed - owed.min(), shares * waited) + 1e-300
+    claims = np.log(turns / np.sqrt(costs)) + 2 * np.maximum(turns - _PATIENT_TURNS, 0)
+    return np.argsort(-claims, kind="stable")
 
 
 def weights(owed: Floats, shares: Floats, taken: Bools) -> Floats:

@@ -33,7 +33,7 @@ class Optimizer(Section):
     """The step size grows linearly over this many steps."""
     decay_steps: NonNegative = 60.0
     """The step size is divided by sqrt(1 + step / decay_steps). 0 keeps it constant."""
-    freeze_norms_after: Annotated[int, Field(ge=0)] = 60
+    freeze_norms_after: Annotated[int, Field(ge=0)] = 20
     """Under muon, where devices hold unlike data, BatchNorm trains with its running statistics after this
     many steps, as it is scored. 0 never does."""
     reference_samples: Annotated[int, Field(ge=0)] = 0
@@ -41,8 +41,9 @@ class Optimizer(Section):
     square root. 0 gives every round the same."""
     shaped: bool = False
     """Under adam, adagrad and momentum, shape each layer's gradient and step as muon does."""
-    average: Decay = 0.98
-    """The model that is scored is a running average of the weights with this decay. 0 turns it off."""
+    average: Decay = 0.995
+    """The model that is scored is a running average of the weights, over about the last quarter of the run. Its
+    decay never exceeds this. 0 turns it off."""
     combine: Annotated[Literal["mean", "equal", "sum"], Folded] = "mean"
     """Step along the mean of the gradients, weighted by the policy or equally, or their sum as in (2)."""
     robust: bool = True
