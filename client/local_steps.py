@@ -71,4 +71,5 @@ def local_sgd(
         if step < steps - 1:
             session.move(-rate * direction)
     assert total is not None
-    return total / np.float32(steps)
+    total /= np.float32(steps)
+    return total

@@ -115,15 +115,10 @@ class Worker:
         ) as session:
             if self._freezes_norms(request.version):
                 session.freeze_norms()
-            first = session.gradient(batch)
+            gradient = session.gradient(batch)
             if request.survey:
-                second, draws = (
-                    session.gradient(batch),
-                    rng.generator(scenario.run.seed, "sketch", request.round),
-                )
-                fields["sketches"] = to_bytes(survey.sketches([first, second], self._shaping, draws))
-                first = (first + second) / 2
-            gradient = self._steps(session, first, batch, request)
+                fields["sketches"] = self._survey(gradient, session.gradient(batch), request.round)
+            gradient = self._steps(session, gradient, batch, request)
             buffers = session.buffers()
         if not np.isfinite(gradient).all():
             return {"status": "non-finite"}
@@ -132,6 +127,14 @@ class Worker:
         if scenario.evaluation.source == "training":
             fields |= {"tally": session.tally.state, "tally_samples": session.tally.samples}
         return fields if trainer.server_has_data else fields | {"samples": trainer.samples(device)}
+
+    def _survey(self, first: Vector, second: Vector, round_number: int) -> bytes:
+        """Return the sketches of two gradients, and leave their mean in `first`."""
+        draws = rng.generator(self.scenario.run.seed, "sketch", round_number)
+        sketches = survey.sketches([first, second], self._shaping, draws)
+        first += second
+        first /= 2
+        return to_bytes(sketches)
 
     def _steps(self, session: Session, first: Vector, batch: int, request: TrainRequest) -> Vector:
         optimizer, steps = self.scenario.optimizer, request.steps

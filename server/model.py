@@ -27,7 +27,7 @@ class GlobalModel:
         self.start_from(values)
 
     def start_from(self, values: Vector) -> None:
-        self.weights, self.buffers = np.split(values.astype(np.float32), [self._layout.weights])
+        self.weights, self.buffers = np.split(values.astype(np.float32, copy=False), [self._layout.weights])
         self.average = self.weights
 
     def learn_maps(self, maps: dict[str, tuple[int, int]]) -> None:

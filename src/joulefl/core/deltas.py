@@ -12,6 +12,7 @@ from joulefl.core.errors import PayloadError
 from joulefl.core.messages import to_bytes, to_vector
 from joulefl.core.records import Vector
 from joulefl.core.settings.codec import CodecSettings
+from joulefl.core.shaping import dot
 
 #: The width at which the weights themselves are sent.
 WHOLE = 32.0
@@ -60,14 +61,20 @@ class DeltaCodec:
         payload, estimate = self._coded.encode_with_estimate(
             change, bits, rng.key(self._seed, "downlink", *key)
         )
-        wide = estimate.astype(float)  # einsum, unlike @, wakes no BLAS threads.
-        power = np.einsum("i,i", wide, wide)
-        scale = np.array([np.einsum("i,i", wide, change) / power if power else 0], dtype=np.float32)
-        return to_bytes(scale) + payload, base + scale * estimate
+        power = dot(estimate, estimate)
+        scale = np.array([dot(estimate, change) / power if power else 0], dtype=np.float32)
+        return to_bytes(scale) + payload, _moved(base, scale, estimate)
 
     def apply(self, base: Vector, delta: bytes, key: tuple[int, int]) -> Vector:
         estimate = self._coded.decode(delta[4:], MOST_BITS, rng.key(self._seed, "downlink", *key))
-        return base + to_vector(delta[:4], 1) * estimate
+        return _moved(base, to_vector(delta[:4], 1), estimate)
+
+
+def _moved(base: Vector, scale: Vector, estimate: Vector) -> Vector:
+    """Return base + scale · estimate, in the memory of `estimate`."""
+    estimate *= scale
+    estimate += base
+    return estimate
 
 
 def checksum(weights: Vector) -> int:
@@ -81,8 +88,10 @@ def pack_buffers(buffers: Vector, base: Vector) -> bytes:
     >>> len(pack_buffers(base, base)), len(pack_buffers(np.append(base[1:], np.float32(2)), base)) < 40
     (0, True)
     """
-    changed = np.frombuffer(to_bytes(buffers), "<u4") ^ np.frombuffer(to_bytes(base), "<u4")
-    return min(changed.tobytes(), zstandard.compress(changed.data, 1), key=len) if changed.any() else b""
+    if (own := to_bytes(buffers)) == (old := to_bytes(base)):
+        return b""
+    changed = np.frombuffer(own, "<u4") ^ np.frombuffer(old, "<u4")
+    return min(changed.tobytes(), zstandard.compress(changed.data, 1), key=len)
 
 
 def unpack_buffers(data: bytes, base: Vector) -> Vector:

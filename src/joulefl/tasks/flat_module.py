@@ -131,7 +131,7 @@ class FlatModule:
         return self.flat[start:].to("cpu", copy=True).numpy()
 
     def buffers(self) -> Vector:
-        return self.values(self.layout.weights)
+        return self.values(self.layout.weights) if self.layout.buffer_shapes else np.zeros(0, np.float32)
 
     def gradient(self, loss: Tensor) -> Vector:
         """Return the loss's gradient as one vector, with zeros for weights that it does not depend on."""
