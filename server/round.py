@@ -260,7 +260,7 @@ class Allocation:
         parts_j = itemize.parts_j(charges) | {"idle": self._idle_j, "ris": float(ris_w * self._busy_s)}
         devices = itemize.device_work(problem, training)
         for device, entry in zip(self.decision.devices.tolist(), devices, strict=True):
-            entry.scale = uploads.scales.get(device, 1.0)
+            entry.scale = float(uploads.scales.get(device, 1.0))
         stores = np.flatnonzero(np.isfinite(self.limits.charge_j))[:_MOST_LISTED].tolist()
         return Round(
             round=self.observation.round,

@@ -32,6 +32,9 @@ class TargetReload(Callback):
         self._last_read: Scenario | str = self._original
         self._handled: Scenario | str = self._original
         self._targets = self._original.targets
+        """The file's, as of the last edit that the run took."""
+        self._offered: tuple[Targets, Targets] | None = None
+        """What the run was offered after the last round, and the file's targets then."""
 
     def start(self, status: Status) -> Targets:
         """Drop live edits that were taken back while the run was stopped, but not its past `changes`."""
@@ -41,6 +44,9 @@ class TargetReload(Callback):
         return status.targets.model_copy(update={n: v for n, v in scenario.targets if n not in scheduled})
 
     def after_round(self, status: Status, record: Round) -> Targets | None:
+        if self._offered and status.targets == self._offered[0]:  # It refuses a target beyond its metric.
+            self._targets = self._offered[1]
+        self._offered = None
         if time.monotonic() - self._read_at < self._every_s:
             return None
         self._read_at = time.monotonic()
@@ -64,8 +70,8 @@ class TargetReload(Callback):
 
     def _apply(self, status: Status, scenario: Scenario) -> Targets:
         edits = {name: value for name, value in scenario.targets if value != getattr(self._targets, name)}
-        self._targets = scenario.targets
-        return status.targets.model_copy(update=edits)
+        self._offered = status.targets.model_copy(update=edits), scenario.targets
+        return self._offered[0]
 
 
 def _with_targets_of(donor: Scenario, scenario: Scenario) -> Scenario:

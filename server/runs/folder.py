@@ -5,6 +5,7 @@ Nothing here imports or runs what a folder names.
 
 import codecs
 import json
+import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
@@ -33,6 +34,8 @@ from joulefl.server.runs.record import Round, Summary
 from joulefl.server.runs.resume import continued, require_own_checkpoint, require_same_content
 from joulefl.server.runs.round_log import RoundLog
 from joulefl.tasks.base import INPUTS_FILE
+
+log = logging.getLogger(__name__)
 
 SCENARIO, IDENTITY, ROUNDS, SUMMARY = "scenario.toml", "identity.json", "rounds.jsonl", "summary.json"
 MODEL, REPORT = "model.safetensors", "report.html"
@@ -242,7 +245,7 @@ def read_scored_values(folder: Path) -> tuple[Vector, int]:
 
 
 def read_rounds(folder: Path) -> Iterator[Round]:
-    """Yield the rounds of a run's log, without a last line that a crash cut short."""
+    """Yield the rounds of a run's log, except lines that a crash cut short or left zeros in."""
     path, decode = folder / ROUNDS, msgspec.json.Decoder(Round).decode
     if not path.is_file():
         raise InputError(f"{folder} is not a run folder: it has no {ROUNDS}")
@@ -252,7 +255,9 @@ def read_rounds(folder: Path) -> Iterator[Round]:
             try:
                 record = decode(text.removeprefix(codecs.BOM_UTF8))
             except ValueError as error:
-                if text.endswith(b"\n") and not text.isspace():
+                if b"\0" in text:
+                    log.warning("%s: line %d is damaged, and its rounds are left out", path, number)
+                elif text.endswith(b"\n") and not text.isspace():
                     raise InputError(f"{path}, line {number}: not a round of a run. {error}") from None
                 continue
             if not record.parts_j:

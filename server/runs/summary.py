@@ -78,6 +78,8 @@ def summarize(
 def _binding_limit(totals: Totals, targets: Targets, metric: Metric, verdict: Verdict) -> str | None:
     """Say what kept the run from its target, from the most basic cause down."""
     if not totals.uploads and verdict.stopped != "energy":
+        if verdict.score is None and not verdict.untested:
+            return "The data binds: no device has any samples. Check task.data_dir, or each one's --data-dir."
         return (
             "The channel binds: no device was ever admitted. Check distances, transmit power and bandwidth."
         )

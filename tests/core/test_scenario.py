@@ -43,6 +43,7 @@ def test_the_settings_page_is_the_one_that_the_model_generates():
         ({"policy": "paper"}, "Did you mean policy.name?"),
         ({"policy.name": "jule"}, "did you mean joule?"),
         ({"devices.names": ["living room"]}, "'living room': a name has at most 63 letters"),
+        ({"devices.names": ["Pi-1", "pi-1"]}, "more than their case, but 2 are pi-1"),
         ({"run.device": "gpu"}, "choose cpu, cuda"),
         ({"devices.count": 0}, "devices.count = 0"),
         ({"devices.count": 10**6}, "10000"),
@@ -121,6 +122,14 @@ def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, content, message):
     (tmp_path / "s.toml").write_bytes(content)
     with pytest.raises(InputError, match=re.escape(message)):
         load_scenario(tmp_path / "s.toml")
+
+
+@pytest.mark.parametrize("key", ["task.data_dir", "task.start_from", "channel.trace", "devices.harvest_w"])
+def test_a_path_starts_at_the_file_that_names_it(tmp_path, key):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/s.toml").write_text(f'{key} = "logs/june"')
+    (tmp_path / "s.toml").write_text('extends = "base/s.toml"')
+    assert load_scenario(tmp_path / "s.toml").settings()[key] == str(tmp_path / "base/logs/june")
 
 
 def test_a_tilde_that_names_no_user_is_part_of_the_path(tmp_path, monkeypatch):

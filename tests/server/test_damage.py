@@ -101,6 +101,13 @@ def test_one_damaged_file_costs_nothing(broken, whole, name, change):
     assert results(broken) == results(whole)
 
 
+def test_zeros_inside_the_log_cost_only_their_lines(broken, whole, caplog):
+    edit(broken / ROUNDS, lambda data: data[:100] + bytes(100) + data[200:])
+    assert run(SETTINGS, out=broken, resume=True).rounds == read_lines(whole)[1:]
+    assert read_summary(broken) == read_summary(whole)
+    assert "line 1 is damaged" in caplog.text
+
+
 def test_a_damaged_checkpoint_never_takes_the_sound_ones_place(broken):
     edit(broken / CHECKPOINT, flipped)
     sound = (broken / PREVIOUS).read_bytes()

@@ -1,5 +1,6 @@
 """Targets follow the scenario file, and a restarted service finds the run to carry on."""
 
+import blobs
 import pytest
 import tomli_w
 from services import lms_settings
@@ -7,6 +8,7 @@ from small_runs import LMS, run
 
 import joulefl
 from joulefl.core.loader import load_scenario
+from joulefl.core.tables import nested
 from joulefl.server.callbacks.base import Callback
 from joulefl.server.callbacks.reload import TargetReload
 from joulefl.server.runs.folder import read_summary
@@ -64,6 +66,20 @@ def test_a_bad_edit_is_reported_once_and_ignored(file, caplog, bad, named):
     assert limits(file, {2: bad, 7: text(0.2)}) == [0.05] * 8 + [0.2] * 2
     (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert named in warning
+
+
+def test_a_percentage_for_a_fraction_is_ignored_until_it_is_corrected(file, tmp_path, caplog):
+    def own(accuracy, latency_s):
+        settings = blobs.settings(tmp_path, devices=2) | {"run.rounds": 9, "run.stop_at_target": False}
+        return tomli_w.dumps(nested(settings) | {"targets": {"accuracy": accuracy, "latency_s": latency_s}})
+
+    file.write_text(own(0.9, 0.05))
+    callbacks = [Editor(file, {2: own(95, 0.2), 6: own(0.95, 0.2)}), TargetReload(file, every_s=0)]
+    lines = joulefl.run(file, callbacks=callbacks).rounds
+    assert [(line["target"], line["latency_limit_s"]) for line in lines] == [(0.9, 0.05)] * 7 + [
+        (0.95, 0.2)
+    ] * 2
+    assert caplog.text.count("For 95%, write 0.95") == 1
 
 
 def test_other_settings_stay_and_the_user_is_told(file, caplog):

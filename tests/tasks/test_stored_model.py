@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import joulefl
 from joulefl.cli import app
 from joulefl.core.loader import load_scenario
-from joulefl.server.runs.earlier import starting_values
+from joulefl.server.runs.stored_weights import starting_values
 from joulefl.tasks import make_trainer
 from joulefl.tasks.base import INPUTS_FILE
 from joulefl.tasks.factory import load_task

@@ -10,14 +10,16 @@ from joulefl.core.errors import InputError
 from joulefl.core.files import user_path
 from joulefl.core.records import Layout
 from joulefl.core.scenario import Scenario
-from joulefl.server.runs.earlier import read_tensors, read_values, require_parts
 from joulefl.server.runs.folder import read_scenario
+from joulefl.server.runs.stored_weights import read_tensors, read_values, require_parts
 from joulefl.tasks.base import Tensors
 from joulefl.tasks.digests import model_identity
 from joulefl.tasks.factory import code_identity, load_task
 from joulefl.tasks.flat_module import require_same_shapes, stored_tensors
 from joulefl.tasks.task import Task
 from joulefl.tasks.torch_trainer import build_model
+
+_ACCEPTING = "pass accept_changes=True in Python, or --accept-changes in a command"
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ def open_model(
                 folder, {"code": code_identity(settings)} | model_identity(model.module), parts, "the task"
             )
         except InputError as error:
-            raise InputError(str(error).replace("task.accept_changes", "accept_changes")) from None
+            raise InputError(str(error).replace("set task.accept_changes", _ACCEPTING)) from None
     _fill(model.module, tensors or model.export(*read_values(folder, model.layout)), folder)
     return StoredModel(model.module.eval(), scenario.model_copy(update={"task": settings}), task)
 

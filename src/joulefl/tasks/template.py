@@ -56,8 +56,9 @@ factory = {factory}
 count = 4
 
 [targets]
-accuracy = 0.9  # A value of the task's metric.
+accuracy = 0.9  # A value of the task's metric. Without this line: the best model that the limits allow.
 within_s = 60
+# energy_j = 10
 """
 
 

@@ -73,7 +73,6 @@ FilePath = Annotated[
 ImportPath = Annotated[str, AfterValidator(_import_path)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Batch = Annotated[int, Field(ge=1, le=MAX_BATCH)]
 Bits = Annotated[float, Field(ge=0.1, le=32)]

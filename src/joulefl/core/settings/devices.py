@@ -1,5 +1,6 @@
 """The processors: the devices and the edge server."""
 
+from collections import Counter
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -84,8 +85,11 @@ class Devices(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.names and (len(self.names) != self.count or len(set(self.names)) != self.count):
+        if self.names and len(self.names) != self.count:
             raise ValueError(f"names must hold {self.count} different names, as count says")
+        for name, count in Counter(map(str.lower, self.names)).items():
+            if count > 1:  # Logs, host names and some file systems ignore case.
+                raise ValueError(f"names must differ by more than their case, but {count} are {name}")
         lows, highs = self.freq_min_hz, self.freq_max_hz
         if any(lows[i % len(lows)] > highs[i % len(highs)] for i in range(self.count)):
             raise ValueError("freq_min_hz is above freq_max_hz")

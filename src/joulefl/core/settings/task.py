@@ -16,9 +16,11 @@ class TaskSettings(Section):
     """The learning task."""
 
     dataset: Annotated[Dataset, Folded] = "mnist-sample"
-    """The built-in task. mnist-sample ships in the package; lms draws its data as it goes."""
+    """The built-in task: mnist-sample, which ships in the package; mnist, fashion-mnist or cifar10 for the
+    same CNN; lms, which draws its data as it goes; or the suite's fashion, activity, speech, air or text."""
     data_dir: FilePath | None = None
-    """Where the data is: a folder of the four idx files, or torchvision's download folder."""
+    """The folder of a built-in task's files or archive, or that your own task is given. For device_data, it
+    holds a folder for each device."""
     factory: ImportPath | None = None
     """Your own task, as file.py:function or module:function. It replaces dataset."""
     classes: tuple[Annotated[int, Field(ge=0, le=9)], ...] = ()
@@ -35,7 +37,7 @@ class TaskSettings(Section):
     """Steps that a device takes, each on one batch, before it uploads. When unset, 1, or
     joule's choice."""
     local_learning_rate: Positive = 0.01
-    """The step size of those local steps."""
+    """The step size of those local steps. muon sizes its own, and ignores this and the next two."""
     local_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The momentum of those local steps, which starts from zero in each round."""
     proximal_mu: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
