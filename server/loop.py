@@ -102,8 +102,9 @@ class RunLoop:
         if not (recorder and strategy.finished):
             return None
         summary = recorder.stored_result(strategy.allocation.totals.rounds)
-        if summary is None and strategy.judge.kept is None:
-            strategy.judge.reopen()  # Format 1 scored its model after the last round, so that takes one more.
+        if summary is None and strategy.evaluator.kept is None:
+            # Format 1 scored its model after the last round, so that takes one more.
+            strategy.evaluator.reopen()
         elif summary and self._retargeted:
             judged = strategy.result()
             summary |= {key: judged[key] for key in _JUDGEMENT}

@@ -79,8 +79,8 @@ class Allocation:
         self._make_policy = make_policy or policy_maker(scenario.policy.name)
         self.policy = self._make_policy(self.problem)
         self.state = self.policy.start()
-        self.clocks = [1.0, scenario.server.freq_max_hz]
-        """The last training's mean share of the highest clock, and the server's clock. Other work takes the
+        self.clocks = {"device_share": 1.0, "server_hz": scenario.server.freq_max_hz}
+        """Those of the last training, the devices' as a mean share of their highest. Other work takes the
         same, since time is worth as much there."""
         self._charges: list[Charge] = []
         self._busy_s = self._waited_s = self._idle_j = self._worked_j = 0.0
@@ -151,22 +151,29 @@ class Allocation:
         self.decision = plan = self.problem.completed(self.policy.decide(self._offer, self.state))
         if len(plan.devices):
             shares = plan.freq_hz / self.problem.fleet.freq_max_hz[plan.devices]
-            self.clocks = [float(shares.mean()), float(plan.server_freq_hz)]
+            self.clocks = {"device_share": float(shares.mean()), "server_hz": float(plan.server_freq_hz)}
         return plan
 
-    def errand(self, purpose: str, devices: Ints, downlink_bits: Any, uplink_bits: Any) -> Exchange:
+    def empty_exchange(self, purpose: str, devices: Ints, downlink_bits: Any, uplink_bits: Any) -> Exchange:
         """Return an exchange that is no training, at full power on equal bands, with no work in it yet."""
         problem, ones = self.problem, np.ones(len(devices))
         band_hz = ones * problem.scenario.channel.bandwidth_hz / max(len(devices), 1)
-        freq_hz = problem.fleet.clock_hz(devices, self.clocks[0] * problem.fleet.freq_max_hz[devices])
+        wanted_hz = self.clocks["device_share"] * problem.fleet.freq_max_hz[devices]
+        freq_hz = problem.fleet.clock_hz(devices, wanted_hz)
         rate_bps = np.maximum(problem.max_rate_bps(self.observation, devices, band_hz), 1e-3)
         none, zeros = 0 * devices, 0 * ones
-        plan = Decision(devices, zeros, none, freq_hz, band_hz, rate_bps, zeros, self.clocks[1], none)
+        plan = Decision(
+            devices, zeros, none, freq_hz, band_hz, rate_bps, zeros, self.clocks["server_hz"], none
+        )
         return Exchange(purpose, plan, downlink_bits * ones, uplink_bits * ones, zeros, zeros, zeros, 0.0)
 
     def quote(self, exchange: Exchange) -> Quote:
-        is_aside = exchange.purpose != "train" and not len(exchange.plan.devices)
-        bill = self.aside(exchange).bill if is_aside else self.problem.bill(self.observation, exchange)
+        in_background = exchange.purpose != "train" and not len(exchange.plan.devices)
+        bill = (
+            self.background_charge(exchange).bill
+            if in_background
+            else self.problem.bill(self.observation, exchange)
+        )
         wait_s = self.limits.overdraft_s(exchange.plan.devices, bill.device_energy_j, bill.latency_s)
         joules = bill.energy_j + self.problem.idle_power_w * wait_s + self._ris_w * bill.latency_s
         return Quote(bill.latency_s + wait_s, joules) * _QUOTE_MARGIN
@@ -197,7 +204,7 @@ class Allocation:
         charge = self.network.settle(self.observation, exchange, readings or {})
         return self.book(replace(charge, failures=failures) if failures else charge)
 
-    def aside(self, exchange: Exchange) -> Charge:
+    def background_charge(self, exchange: Exchange) -> Charge:
         """Return the charge of an exchange with no device that holds up no round."""
         work = replace(self.problem.work(self.observation, exchange), latency_limit_s=0.0)
         return Charge(exchange, work, billing.charge(self.problem.scenario, self.problem.fleet, work))

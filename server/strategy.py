@@ -20,7 +20,7 @@ from joulefl.core.records import Emulator, State
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.run import Targets
 from joulefl.server.downlink import Downlink
-from joulefl.server.evaluation.judge import Judge
+from joulefl.server.evaluation.evaluator import Evaluator
 from joulefl.server.flower_compat import claim_identity
 from joulefl.server.model import GlobalModel
 from joulefl.server.network.base import Network
@@ -65,7 +65,7 @@ class JouleStrategy(Strategy):
             problem.deltas, scenario.devices.count, self.model.weights, self.model.buffers
         )
         self.training = Training(self.allocation, self.roster, self.model, self.downlink)
-        self.judge = Judge(
+        self.evaluator = Evaluator(
             self.allocation, self.trainer, self.model, self.roster, self.downlink, self.training
         )
         self.inputs = self.trainer.inputs
@@ -83,18 +83,18 @@ class JouleStrategy(Strategy):
         return self._close_round(grid, replies)
 
     def _open_round(self, grid: Grid) -> list[Message]:
-        allocation, judge = self.allocation, self.judge
+        allocation, evaluator = self.allocation, self.evaluator
         allocation.network.count_buffers(int(np.count_nonzero(self.model.buffers != self._initial_buffers)))
         charged = allocation.limits.charge_j > allocation.limits.reserve_j
         for probe in allocation.network.prepare(grid, self.roster, charged):  # 1. Measure real links.
             allocation.book(probe)
-        allocation.plan(self.roster.connected(), judge.resting)  # 2. Observe the network, and decide.
+        allocation.plan(self.roster.connected(), evaluator.resting)  # 2. Observe the network, and decide.
         self._charge_joining()
-        return self.training.requests(judge.estimator.samples_for_each(), judge.reserve())  # 3. Send.
+        return self.training.requests(evaluator.estimator.samples_for_each(), evaluator.reserve())  # 3. Send.
 
     def _close_round(self, grid: Grid, replies: Iterable[Message]) -> Round:
         uploads = self.training.step(grid, replies)  # 4. Decode, step and charge.
-        scores = self.judge.after_round(grid, uploads)  # 5. Score, if that is due.
+        scores = self.evaluator.after_round(grid, uploads)  # 5. Score, if that is due.
         return self.allocation.close(uploads, scores)  # 6. Move the queues, and make the record.
 
     def _charge_joining(self) -> None:
@@ -107,7 +107,7 @@ class JouleStrategy(Strategy):
             return
         devices = np.intersect1d(problem.admitted(allocation.observation), joined)
         sizes = (8.0 * size + problem.header_bits for size in (_SETUP_BYTES, _HELLO_BYTES))
-        exchange = allocation.errand("join", devices, *sizes)
+        exchange = allocation.empty_exchange("join", devices, *sizes)
         affordable = allocation.affordable(exchange).all() and not allocation.exceeded(
             allocation.quote(exchange)
         )
@@ -118,7 +118,7 @@ class JouleStrategy(Strategy):
 
     @property
     def finished(self) -> bool:
-        return self.judge.stopped is not None
+        return self.evaluator.stopped is not None
 
     @property
     def totals(self) -> Totals:
@@ -142,12 +142,12 @@ class JouleStrategy(Strategy):
             return
         self._require_possible(targets)
         allocation.retarget(targets)
-        if not (self.judge.stopped == "target" and allocation.totals.reached) and self._has_rounds_left:
-            self.judge.reopen()
+        if not (self.evaluator.stopped == "target" and allocation.totals.reached) and self._has_rounds_left:
+            self.evaluator.reopen()
 
     @property
     def _has_rounds_left(self) -> bool:
-        return self.allocation.totals.rounds < (self.judge.last_round or math.inf)
+        return self.allocation.totals.rounds < (self.evaluator.last_round or math.inf)
 
     def _require_possible(self, targets: Targets) -> None:
         metric = self.trainer.metric
@@ -166,10 +166,10 @@ class JouleStrategy(Strategy):
             self.allocation.limits.hear(device, readings)
             self._joined.append(device)
             if hello.samples and not self.trainer.server_has_data:  # The server has no sample to look at.
-                self.inputs, self.judge.estimator.additive = self.inputs or hello.inputs, hello.additive
+                self.inputs, self.evaluator.estimator.additive = self.inputs or hello.inputs, hello.additive
                 self.model.learn_maps(hello.maps)
-            if self.judge.resting and not self.finished:
-                self.judge.reopen()
+            if self.evaluator.resting and not self.finished:
+                self.evaluator.reopen()
         return len(self.roster.nodes)
 
     def wait_for_devices(self, grid: Grid, wanted: int) -> None:
@@ -199,11 +199,11 @@ class JouleStrategy(Strategy):
     def result(self) -> Summary:
         """Return the content of `summary.json`."""
         now = self.allocation
-        return summarize(now.totals, self.scenario, now.targets, now.metric, self.judge.verdict())
+        return summarize(now.totals, self.scenario, now.targets, now.metric, self.evaluator.verdict())
 
     def tensors(self) -> Tensors:
         """Return the model that the run keeps, or the present one while the run is still going."""
-        kept = self.judge.result()
+        kept = self.evaluator.result()
         return self.trainer.export(kept.values, kept.steps)
 
     def state(self) -> dict[str, State]:
@@ -215,25 +215,25 @@ class JouleStrategy(Strategy):
             "targets": allocation.targets.model_dump(),
         }
         parts = {name: part.state() for name, part in self._parts().items()}
-        return own | parts | self.judge.state() | {"round": {"clocks": allocation.clocks}}
+        return own | parts | self.evaluator.state() | {"clocks": allocation.clocks}
 
     def restore(self, state: dict[str, State]) -> None:
         """Take up a stored run. Any part but the model, the totals and the targets may be missing."""
         allocation = self.allocation
         allocation.totals, allocation.targets = Totals.restored(state["totals"]), Targets(**state["targets"])
         allocation.state = state.get("policy", allocation.state)
-        allocation.clocks = state.get("round", {}).get("clocks", allocation.clocks)
+        allocation.clocks = state.get("clocks", allocation.clocks)
         for name in self._parts().keys() & state.keys():
             self._parts()[name].restore(state[name])
-        if "judge" in state:
-            self.judge.restore(state)
-        stopped = self.judge.stopped
+        if "evaluator" in state:
+            self.evaluator.restore(state)
+        stopped = self.evaluator.stopped
         if allocation.totals.reached and self.scenario.run.stop_at_target:
-            self.judge.stopped = stopped or "target"
+            self.evaluator.stopped = stopped or "target"
         elif not self._has_rounds_left:
-            self.judge.stopped = stopped or "rounds"
+            self.evaluator.stopped = stopped or "rounds"
         elif stopped in ("rounds", "target"):
-            self.judge.stopped = None
+            self.evaluator.stopped = None
 
     def _parts(self) -> dict[str, Any]:
         return {
@@ -300,7 +300,7 @@ class JouleStrategy(Strategy):
         The scenario takes the place of `timeout` and the two configs. `on_round` gets each line of the log.
         """
         self._start_from(initial_arrays)
-        self.judge.last_round = num_rounds or self.judge.last_round
+        self.evaluator.last_round = num_rounds or self.evaluator.last_round
         result = Result()
 
         def evaluate(number: int) -> None:

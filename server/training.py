@@ -36,6 +36,8 @@ class Training:
         """The limit of the run, "energy" or "time", that allowed this round no work."""
         self.cost = Quote()
         """Of this round's training."""
+        self._sent: dict[int, tuple[ModelRequest, Transfer]] = {}
+        self._exchange, self._send_cycles = allocation.problem.exchange(allocation.problem.nobody()), 0.0
 
     def requests(self, validation_samples: int, reserve: Quote) -> list[Message]:
         """Return a message for each device of the plan that can afford its work, if the run can."""
@@ -46,7 +48,7 @@ class Training:
         buffers = self._downlink.packed(model.buffers)
         if self._scaffolded:
             self.variates.begin(allocation.problem.samples)
-        self._sent: dict[int, tuple[ModelRequest, Transfer]] = {}
+        self._sent = {}
         for slot, (device, transfer) in enumerate(transfers.items()):
             request = TrainRequest(
                 round=allocation.observation.round,
@@ -151,7 +153,7 @@ class Training:
             exchange, uplink_bits=up_bits, downlink_bits=down_bits, server_cycles=server_cycles
         )
         if self.refused:
-            bill = allocation.book(allocation.aside(exchange)).bill
+            bill = allocation.book(allocation.background_charge(exchange)).bill
         else:
             bill = allocation.charge(exchange, replies.readings, uploads.failures).bill
         self.cost = Quote(bill.latency_s, bill.energy_j)

@@ -89,7 +89,9 @@ class Estimator:
             return None
         if (score := self._trainer.validate(values, allocation.observation.round)) is not None:
             allocation.book(
-                allocation.aside(validation_on_server(allocation, self._trainer, score.samples, seconds))
+                allocation.background_charge(
+                    validation_on_server(allocation, self._trainer, score.samples, seconds)
+                )
             )
         return finite(score)
 

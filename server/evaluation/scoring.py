@@ -53,15 +53,18 @@ class Candidate:
             "buffers": self.buffers,
             "delta": np.frombuffer(transfer.delta, "u1"),
         }
-        known = self.steps, self.round, self.validation, self.test, self.validations, self.tests
-        return arrays | {"known": to_builtins(known, str_keys=True), "route": [transfer.width, transfer.base]}
+        scores = to_builtins((self.validation, self.test, self.validations, self.tests), str_keys=True)
+        route = {"width": transfer.width, "base": transfer.base}
+        return arrays | route | {"steps": self.steps, "round": self.round, "scores": scores}
 
     @classmethod
     def restored(cls, state: State) -> "Candidate":
-        kinds = tuple[int, int, Score | None, Score | None, dict[int, Tally], dict[int, Tally]]
-        (width, base), weights = state["route"], state["weights"]
-        transfer = Transfer(weights, checksum(weights), width, base, state["delta"].tobytes())
-        return cls(transfer, state["buffers"], *convert(state["known"], kinds, str_keys=True))
+        kinds = tuple[Score | None, Score | None, dict[int, Tally], dict[int, Tally]]
+        weights, scores = state["weights"], convert(state["scores"], kinds, str_keys=True)
+        transfer = Transfer(
+            weights, checksum(weights), state["width"], state["base"], state["delta"].tobytes()
+        )
+        return cls(transfer, state["buffers"], state["steps"], state["round"], *scores)
 
 
 class Scoring(ABC):
@@ -110,7 +113,7 @@ class ServerScoring(Scoring):
         if allocation.exceeded(self.cost(since_s)):
             return
         if (score := self._trainer.validate(candidate.values, 0, self._selection_samples)) is not None:
-            allocation.book(allocation.aside(self._exchange(score.samples, since_s)))
+            allocation.book(allocation.background_charge(self._exchange(score.samples, since_s)))
             candidate.validation = finite(score)
 
 
@@ -195,7 +198,7 @@ class DeviceScoring(Scoring):
     ) -> Exchange:
         problem = self._allocation.problem
         validation, test = self._sizes(devices) * (purpose != "delivery")
-        exchange = self._allocation.errand(
+        exchange = self._allocation.empty_exchange(
             purpose, devices, download_bits, 16 * self._tally_bytes + problem.header_bits
         )
         codec_cycles = problem.receive_cycles(devices, widths) * (widths > 0)

@@ -238,9 +238,13 @@ def read_scored_values(folder: Path) -> tuple[Vector, int]:
     states = Checkpoints(folder).read()
     if states is None:
         raise InputError(f"{folder} holds no model yet: it has no {CHECKPOINT}")
-    model, judge, kept = states["model"], states.get("judge"), states.get("kept")
-    if judge and kept and (judge["stopped"] or kept["known"][0] < judge["schedule"]["scored_rounds"]):
-        return np.concatenate([kept["weights"], kept["buffers"]]), kept["known"][0]
+    model, evaluator, kept = states["model"], states.get("evaluator"), states.get("kept")
+    if (
+        evaluator
+        and kept
+        and (evaluator["stopped"] or kept["steps"] < evaluator["schedule"]["scored_rounds"])
+    ):
+        return np.concatenate([kept["weights"], kept["buffers"]]), kept["steps"]
     return np.concatenate([model["average"], model["buffers"]]), model["steps"]
 
 

@@ -84,7 +84,7 @@ def test_a_run_that_overfits_stops_by_itself_and_keeps_its_best_model(goal, tmp_
     assert summary["stopped"] == "plateau"
     assert summary["validation"] == max(validations)
     assert summary["test_accuracy"] == pytest.approx(sum(true_scores(strategy)) / 4)
-    assert summary["model_round"] < summary["rounds"]
+    assert summary["model_round"] == max(r.round for r in records if r.validation == max(validations))
     assert goal == "best" or f"{summary['test_accuracy']:.4g}" in summary["limit"]
 
 

@@ -36,11 +36,6 @@ def tx_power_w(rate_bps: Any, bandwidth_hz: Any, gain: Any, noise_w_per_hz: floa
     return bandwidth_hz * noise_w_per_hz / gain * np.expm1(rate_bps * LN2 / bandwidth_hz)
 
 
-def device_time_s(cycles: Any, freq_hz: Any, payload_bits: Any, rate_bps: Any) -> Any:
-    """(18) plus (19): computing, then uploading."""
-    return cycles / freq_hz + payload_bits / rate_bps
-
-
 def air_wait_s(air_s: Floats, sharing: float) -> Floats:
     """Return how long the air holds up each device: its own messages or, taking turns, everyone's.
 

@@ -32,7 +32,7 @@ _MOST_EMPTY_ROUNDS, _MOST_FLAT_ROUNDS = 10_000, 30
 _MOST_LOOKS = 200
 
 
-class Judge:
+class Evaluator:
     """A target counts as reached only on the whole fleet's test. The best model is chosen by validation."""
 
     def __init__(
@@ -289,10 +289,10 @@ class Judge:
         own |= {"schedule": asdict(self.schedule), "cost": cost and asdict(cost)}
         candidates = {"kept": self.kept, "pending": self._pending}
         stored = {name: candidate.state() for name, candidate in candidates.items() if candidate}
-        return stored | {"judge": own | self.estimator.state()}
+        return stored | {"evaluator": own | self.estimator.state()}
 
     def restore(self, states: dict[str, State]) -> None:
-        own = states["judge"]
+        own = states["evaluator"]
         self.stopped, self._empty_rounds, self._stalled_s = (
             own["stopped"],
             own["empty_rounds"],
