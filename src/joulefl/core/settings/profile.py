@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from pydantic import TypeAdapter, ValidationError, model_validator
 
 from joulefl.core.files import read_toml, user_path
@@ -56,6 +55,8 @@ class Profile(Section):
         >>> Profile(freq_steps_hz=(1e9, 2e9), power_steps_w=(1.0, 4.0)).power_at([0.5e9, 1.5e9])
         (0.5, 2.25)
         """
+        import numpy as np  # Most scenarios load, and bad ones are refused, without it.
+
         steps_hz, watts = np.array(
             sorted(zip(self.freq_steps_hz or (), self.power_steps_w or (), strict=True))
         ).T
