@@ -20,7 +20,7 @@ class TensorBoard(Callback):
         try:
             from tensorboard.summary import Writer
         except ImportError:
-            raise InputError("--tensorboard needs the extra: pip install 'joulefl[tensorboard]'") from None
+            raise InputError("--tensorboard needs TensorBoard: pip install tensorboard") from None
         self._folder, self._open = Path(folder), Writer
         self._writer: Any = None
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from functools import partial
 
 import blobs
 import pytest
@@ -18,6 +19,7 @@ from joulefl.lab.sweep import compare, sweep
 from joulefl.lab.sweep.plan import make_plan, parse_grid
 from joulefl.server.runs.folder import read_lines, read_scenario, read_summary
 from joulefl.server.runs.record import PARTS
+from joulefl.tasks.template import write_project
 
 LIGHT = {"task.dataset": "lms", "optimizer.name": "sgd", "optimizer.learning_rate": 0.1, "run.rounds": 12}
 
@@ -139,6 +141,18 @@ def test_an_edited_plug_in_never_gets_the_old_results(tmp_path, plugin):
     for seeds in ([0], [1]):
         with pytest.raises(InputError, match="policy's code"):
             light([f"{plugin}:Mine"], tmp_path / "out", seeds)
+
+
+def test_a_task_that_draws_its_data_is_kept_until_it_is_edited(tmp_path):
+    task, scenario = tmp_path / "task.py", tmp_path / "scenario.toml"
+    write_project(task, scenario)
+    again = partial(
+        compare, scenario, ["fixed"], out=tmp_path / "out", seeds=[0, 1], overrides={"run.rounds": 1}, jobs=1
+    )
+    assert again().rows[0].summaries == again().rows[0].summaries
+    task.write_text(task.read_text(encoding="utf-8").replace("> 1.8", "> 1.5"), encoding="utf-8")
+    with pytest.raises(InputError, match="differs from the run's"):
+        again()
 
 
 def test_other_data_never_gets_the_old_results(tmp_path):

@@ -67,6 +67,6 @@ def test_tensorboard_reads_back_the_score_and_the_bill(tmp_path):
 
 def test_without_its_extra_tensorboard_is_refused_before_any_work(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.summary", None)
-    with pytest.raises(InputError, match=r"joulefl\[tensorboard\]"):
+    with pytest.raises(InputError, match="pip install tensorboard"):
         run(LMS, out=tmp_path / "run", tensorboard=tmp_path / "events")
     assert not list(tmp_path.iterdir())

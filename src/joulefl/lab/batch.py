@@ -79,21 +79,27 @@ def kept_summary(scenario: Scenario, folder: Path) -> Summary | None:
 
 
 def require_same_tasks(workers: Workers, runs: Sequence[Run]) -> None:
-    """Refuse the folders whose task, data, plug-ins or trace were not what the runs name now."""
-    groups: dict[str, list[tuple[Scenario, Path]]] = {}
+    """Refuse the folders whose task, data, plug-ins or trace were not what the runs name now.
+
+    Loading a task is slow, so runs that differ only in their seeds are checked against one load.
+    """
+    alike: dict[str, list[tuple[Scenario, Path]]] = {}
     for scenario, folder in runs:
         if folder and (folder / run_folder.SCENARIO).exists() and not scenario.task.accept_changes:
             stored = as_stored(scenario, folder)
-            _require_same_data_dir(stored, folder)
-            groups.setdefault(repr(stored.identity() | {"run.seed": stored.task.data_dir}), []).append(
-                (stored, folder)
-            )
-    alike = [group for group in groups.values() if any(run_folder.read_identity(f) for _, f in group)]
-    for index, identity in workers.each(_identity, [group[0][0] for group in alike]):
-        for scenario, folder in alike[index]:
+            if run_folder.read_identity(folder):
+                alike.setdefault(stored.model_dump_json(exclude={"run": {"seed"}}), []).append(
+                    (stored, folder)
+                )
+            else:
+                _require_same_data_dir(stored, folder)
+    groups = list(alike.values())
+    loaded = [scenario for (scenario, _), *_ in groups]
+    for index, identity in workers.each(_identity, loaded):
+        for scenario, folder in groups[index]:
             stored_identity = run_folder.read_identity(folder)
-            if scenario.run.seed != alike[index][0][0].run.seed:
-                stored_identity.pop("weights", None)  # One seed's show as much as every seed's.
+            if scenario.run.seed != loaded[index].run.seed:
+                stored_identity.pop("weights", None)  # The initial weights depend on the seed.
             require_same_content(stored_identity, identity, folder, may_grow=False)
 
 
@@ -104,7 +110,7 @@ def _identity(scenario: Scenario) -> dict[str, str]:
 def _require_same_data_dir(scenario: Scenario, folder: Path) -> None:
     """Format 1 kept no digest of its data. Another folder is taken for the same only if the first is gone."""
     was, now = run_folder.read_scenario(folder).task.data_dir, scenario.task.data_dir
-    if was != now and (was is None or Path(was).exists()) and not run_folder.read_identity(folder):
+    if was != now and (was is None or Path(was).exists()):
         raise OtherRunError(f"{folder} holds a run on other data: its task.data_dir is {was}, not {now}")
 
 

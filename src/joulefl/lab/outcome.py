@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from scipy.special import stdtrit
@@ -129,10 +129,6 @@ def summarise(summaries: Sequence[Mapping[str, Any]]) -> Outcome:
     def mean(key: str) -> Mean:
         return mean_of(summary[key] for summary in summaries)
 
-    scores = [score for summary in summaries if (score := final_score(summary)) is not None]
-    final = mean_of(scores)
-    if final.high and max(scores) <= 1 and metric_of(summaries[0]).name.lower().endswith("accuracy"):
-        final = replace(final, high=min(final.high, 1.0))
     return Outcome(
         runs=len(summaries),
         reached=sum(bool(summary["reached"]) for summary in summaries),
@@ -146,5 +142,5 @@ def summarise(summaries: Sequence[Mapping[str, Any]]) -> Outcome:
         downlink_bytes=mean("downlink_bytes"),
         mean_latency_s=mean("mean_latency_s"),
         p95_latency_s=mean("p95_latency_s"),
-        final=final,
+        final=mean_of(map(final_score, summaries)),
     )

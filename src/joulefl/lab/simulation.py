@@ -81,10 +81,10 @@ def run(
     with ExitStack() as stack:
         if tensorboard:
             callbacks.append(stack.enter_context(TensorBoard(tensorboard)))
-        job = stack.enter_context(RunLoop(scenario, folder, resume))
-        strategy = job.strategy
+        loop = stack.enter_context(RunLoop(scenario, folder, resume))
+        strategy = loop.strategy
         with simulated_devices(strategy.scenario, strategy.trainer, strategy.downlink.find) as grid:
-            summary = job.run(grid, callbacks)
+            summary = loop.run(grid, callbacks)
         if folder and report:
             from joulefl.lab.report import write_report
 

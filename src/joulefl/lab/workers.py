@@ -91,7 +91,7 @@ def _ray_workers(address: str) -> Iterator[Workers]:
     try:
         import ray
     except ImportError:
-        raise InputError("--ray needs Ray: pip install 'joulefl[ray]'") from None
+        raise InputError("--ray needs an extra: in the checkout, pip install '.[ray]'") from None
     if address in ("", "local"):
         raise InputError("--ray takes the address of a running cluster, or auto. On one machine, use --jobs")
     try:
