@@ -19,7 +19,7 @@ def sketches(gradients: list[Vector], shaping: Shaping, generator: np.random.Gen
 
 
 def coding_error(vector: Vector, estimate: Vector, shaping: Shaping) -> float:
-    """Return the codec's squared error over the squared norm. Each tensor is stepped alone, so each has its own."""
+    """Return the codec's squared error over the squared norm, averaged over the tensors by their sizes."""
     errors, vector = shaping.precondition(estimate - vector), shaping.precondition(vector.copy())
     total = 0.0
     for tensor in shaping.tensors:

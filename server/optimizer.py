@@ -1,4 +1,4 @@
-"""The server's optimizer: a chain of small steps that turns a round's replies into a change of the weights."""
+"""The server's optimizer: a chain of small steps from a round's replies to a change of the weights."""
 
 import math
 from collections.abc import Callable

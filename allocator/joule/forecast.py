@@ -15,8 +15,9 @@ from joulefl.core.records import Floats
 #: What a small model usually needs, and the spread of that, in logs. A stated guess is held more firmly.
 USUAL_SAMPLES, _USUAL_SPREAD, _STATED_SPREAD = 2000.0, 1.0, 0.15
 _LEAST_POINTS = 4
-#: A curve wobbles by this much in log samples, and bends by this share of how far it is followed.
-_WOBBLE, _BEND = 0.3, 0.5
+#: The forecast's standard deviation in log samples is at least this, and this share of how far the line is
+#: extrapolated, since real curves bend.
+_LEAST_SPREAD, _BEND = 0.3, 0.5
 
 
 @dataclass(frozen=True)
@@ -61,5 +62,5 @@ def from_curve(points: Floats, goal: float, geometric: bool = False) -> Belief |
     if geometric and ahead > 0:
         ahead = math.log1p(ahead)
     bend = _BEND * (ahead - x[-1])
-    spread = math.hypot(_WOBBLE, bend, ahead * doubt / slope, noise / slope / math.sqrt(len(x)))
+    spread = math.hypot(_LEAST_SPREAD, bend, ahead * doubt / slope, noise / slope / math.sqrt(len(x)))
     return Belief(mean_x + ahead, spread)

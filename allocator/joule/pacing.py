@@ -45,6 +45,13 @@ class Pace:
 
 
 def start() -> State:
+    """Return the state before round 1.
+
+    `seen` counts effective samples, and `scored` the samples behind the estimates. `level` is their recent
+    mean. `goal` and `least` are the log errors of the target and of the best level so far, and `lead` is how
+    far the level's log error lies above the test's. `points` are the learning curve, and `pool` is its next
+    point so far: the sum of the scores, their samples, and what had been seen when it began.
+    """
     return _new_curve() | {"began_s": 0.0, "goal": 0.0, "resting": False, "level": 0.0, "scored": 0}
 
 

@@ -86,7 +86,10 @@ class Ladders:
 
 
 class Plans:
-    """Some plans on this round's links. Arrays are [plan, device], or [length, plan, device] once stretched."""
+    """Some plans on this round's links, priced as `Problem.bill` would price each, but all at once.
+
+    Arrays are [plan, device], or [length, plan, device] once stretched.
+    """
 
     def __init__(
         self,
@@ -108,7 +111,7 @@ class Plans:
         self.weights = shares.weights(line.owed[first], line.shares[first], self.taken)
         batch = np.minimum(np.floor(batch * line.work[first] + 0.25), problem.samples[devices])
         self.batch = np.maximum(batch, problem.min_batch)
-        widths = ladders.rungs[3]
+        _, _, _, widths, _ = ladders.rungs
         self.bits = widths[np.searchsorted(widths[1:], bits * line.link[first], side="right")]
 
         self.bandwidth_hz = problem.scenario.channel.bandwidth_hz / count
@@ -131,7 +134,7 @@ class Plans:
         self.shortest_s = self._soonest_s + self.server_cycles / problem.scenario.server.freq_max_hz
 
     def worth(self, traits: Traits) -> Floats:
-        """Return each plan's effective samples. A device's samples count once, however often it draws them."""
+        """Return each plan's effective samples. A sample counts once, however often it is drawn."""
         problem = self._problem
         samples = np.minimum(self.batch * (self.steps + self._survey), problem.samples[self.devices])
         down_bits = self.down_bits[:, 0]

@@ -21,7 +21,7 @@ _FIRST_Z = 3 * _V
 _MOST_Z = 20.0
 #: A full Y makes 1% of speed worth 10% of energy. Nothing is gained by paying more.
 _MOST_Y = 10 * _V
-#: Where the lengths that are tried lie between the shortest round (0) and the longest worth trying (1), in logs.
+#: The lengths that are tried, in logs, from the shortest round (0) to the longest worth trying (1).
 _LENGTHS = np.array([0.0, 0.05, 0.2, 0.45, 0.75, 1.0])[:, None]
 #: The search moves to the best neighbour, and goes on while that gains as much as this share of the energy.
 _LEAST_GAIN, _MOST_MOVES = 0.1, 12

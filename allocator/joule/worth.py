@@ -36,8 +36,8 @@ _DRIFT_LOSS = 0.15
 _LONE_LOSS = 3.0
 #: The codec's squared error at 1 bit, over the squared norm: on a gradient, and on a change of the weights.
 _USUAL_ERRORS = (0.1, 0.55)
-#: Orthogonalising raises the codec's noise with the faint directions, so a gradient's floor is this many times
-#: the error's root. A change was orthogonalised before it was coded, and loses this many times the error.
+#: Orthogonalising raises the codec's noise with the faint directions, so a gradient's floor is this many
+#: times the error's root. A change is coded after that, and loses this many times the error.
 _GRADIENT_FLOOR, _CHANGE_LOSS = 12.0, 0.4
 #: The loss at 1 bit down for each round since a device's last turn, and the rounds that count.
 _DOWNLINK_LOSS, _MOST_STALE = 0.04, 30
@@ -59,7 +59,7 @@ class Traits:
     def worth(
         self, weights: Floats, samples: Floats, steps: Any, bits: Floats, down_bits: Any, fleet: int
     ) -> Floats:
-        """Return u. `weights`, each device's `samples` and its `bits` are [..., device]; the rest are [...]."""
+        """Return u. `weights`, `samples` and `bits` are [..., device]; the rest are [...]."""
         squares, local = weights * weights, steps > 1
         gain = (1 + (steps - 1) / _MOST_LOCAL_GAIN) / steps
         lone = squares.sum(axis=-1)
@@ -67,7 +67,8 @@ class Traits:
         noise = gain * (1 + disagreement) + self.noise_scale * (squares / samples).sum(axis=-1)
         shapes = weights * error_shape(bits)
         error = self.coding_errors[1 * local] * shapes.sum(axis=-1)
-        # Local steps head for each device's own minimum, and one is as long on a device that has little left to learn as on one that has much.
+        # Local steps head for each device's own minimum, and are as long where little is left to learn
+        # as where much is.
         drift = _LOCAL_LOSS + (steps - 1) * (self.loss_spread**2 / 2 + _DRIFT_LOSS * self.difference**4)
         floor = _GRADIENT_FLOOR * np.sqrt(self.coding_errors[0] * (weights * shapes).sum(axis=-1))
         noise = np.where(local, noise * (1 + drift + _CHANGE_LOSS * error), noise * (1 + error) + floor)
@@ -76,7 +77,7 @@ class Traits:
 
 
 def error_shape(bits: Any) -> Any:
-    """Return the codec's squared error at `bits` a weight, over that at 1 bit. It is that of normal values."""
+    """Return the least squared error of normal values at `bits` each, over that at 1 bit."""
     return 3 / np.expm1(bits * np.log(4))
 
 

@@ -42,8 +42,8 @@ class Optimizer(Section):
     shaped: bool = False
     """Under adam, adagrad and momentum, shape each layer's gradient and step as muon does."""
     average: Decay = 0.995
-    """The model that is scored is a running average of the weights, over about the last quarter of the run. Its
-    decay never exceeds this. 0 turns it off."""
+    """The model that is scored is a running average of the weights, over about the last quarter of the
+    run. Its decay never exceeds this. 0 turns it off."""
     combine: Annotated[Literal["mean", "equal", "sum"], Folded] = "mean"
     """Step along the mean of the gradients, weighted by the policy or equally, or their sum as in (2)."""
     robust: bool = True
@@ -55,6 +55,6 @@ class Optimizer(Section):
         return self.learning_rate or (_MUON_RATE if self.name == "muon" else _OTHER_RATE)
 
     def schedule(self, steps: int, local_steps: int | None = None) -> float:
-        """Return the share of the step size that follows so many steps. Local ones count toward the warm-up."""
+        """Return the share of the step size after so many steps. Local ones count toward the warm-up."""
         warmup = min(1, ((steps if local_steps is None else local_steps) + 1) / max(self.warmup_steps, 1))
         return warmup / math.sqrt(1 + steps / self.decay_steps) if self.decay_steps else warmup

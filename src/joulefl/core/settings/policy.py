@@ -70,7 +70,7 @@ class PolicySettings(Section):
     options: dict[str, bool | int | float | str] = Field(default_factory=dict)
     """Settings for a policy of your own."""
     expected_samples: Positive | None = None
-    """A first guess at the training samples that the target takes, in small rounds. joule and paper pace
-    themselves by it until the learning curve knows better."""
+    """A first guess at the training samples that the target takes, in small rounds. joule paces itself
+    by it until the learning curve knows better. A preset's guess holds only for the preset's own task."""
     plan: Plan = Field(default_factory=Plan)
     paper: Paper = Field(default_factory=Paper)
