@@ -13,13 +13,24 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
+import joulefl
 from joulefl.server.callbacks.base import Callback
 
 T = TypeVar("T")
 Rows = Iterable[Sequence[object]]
 
-#: `speed.py --cpu-time` sets this for its children too.
-CPU_TIME = "JOULEFL_BENCHMARK_CPU_TIME"
+#: The environment variables in which `speed.py` keeps its options, so that its children see them.
+CPU_TIME, DATA = "JOULEFL_BENCHMARK_CPU_TIME", "JOULEFL_BENCHMARK_DATA"
+#: Only the last round's model is tested, and hardly that.
+UNTESTED = {"evaluation.every_rounds": 0, "evaluation.test_samples": 1, "run.stop_at_target": False}
+
+
+def task_settings(name: str, devices: int | None = None) -> dict[str, Any]:
+    """Return where a task's data is. Given `devices`, also select that task from speed_tasks.py."""
+    folder = Path(os.environ.get(DATA, ""), name)
+    settings = {"task.data_dir": str(folder.resolve())} if os.environ.get(DATA) and folder.is_dir() else {}
+    factory = f"{Path(__file__).resolve().with_name('speed_tasks.py')}:{name}"
+    return settings | ({"task.factory": factory, "devices.count": devices} if devices else {})
 
 
 def clock() -> float:
@@ -36,13 +47,13 @@ def seconds(function: Callable[..., object], *arguments: Any, **keywords: Any) -
     return clock() - began
 
 
-def command_s(*arguments: object, status: int = 0) -> float:
+def command_s(*arguments: object) -> float:
     """Return the seconds of one `joulefl` command, start-up included."""
     began = clock()
     done = subprocess.run(
         [sys.executable, "-m", "joulefl", *map(str, arguments)], capture_output=True, text=True
     )
-    if done.returncode != status:
+    if done.returncode:
         raise RuntimeError(f"joulefl {arguments} ended with status {done.returncode}: {done.stderr[-500:]}")
     return clock() - began
 
@@ -55,41 +66,31 @@ class _Stopwatch(Callback):
         self.ends.append(clock())
 
 
-def round_ends(source: str, settings: Mapping[str, Any], rounds: int, out: Path | None = None) -> list[float]:
-    """Run exactly `rounds` rounds through the Python interface, and return when each ended."""
-    from joulefl.lab.simulation import run
-
+def round_ends(settings: Mapping[str, Any], rounds: int, out: Path | None = None) -> list[float]:
+    """Run exactly `rounds` rounds on the shelf, through the Python interface. Return when each ended."""
     watch, limits = _Stopwatch(), {"run.rounds": rounds, "run.stop_at_target": False}
-    run(source, overrides={**settings, **limits}, out=out, callbacks=[watch], report=False)
+    joulefl.run("shelf", overrides={**settings, **limits}, out=out, callbacks=[watch], report=False)
     return watch.ends
 
 
 def round_s(ends: Sequence[float]) -> float:
-    """Return the mean time of a round, after a warm-up of a fifth of them."""
-    return statistics.fmean(later - earlier for earlier, later in pairwise(ends[len(ends) // 5 :]))
+    """Return the median time of a round, without the first, which warms up, and the last, which tests."""
+    return statistics.median(later - earlier for earlier, later in pairwise(ends[:-1]))
 
 
-def isolated(function: Callable[..., T], *arguments: Any, torch: bool = True) -> tuple[T, float]:
-    """Return a function's result in a new process, and its peak MB. With `torch`, our imports are done."""
-    context = multiprocessing.get_context("forkserver" if torch else "spawn")
-    context.set_forkserver_preload(["joulefl.lab.simulation", "joulefl.tasks.torch_trainer"])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_with_peak, function, *arguments).result()
+def isolated(function: Callable[..., T], *arguments: Any) -> T:
+    """Return a function's result in a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
-def _with_peak(function: Callable[..., T], *arguments: Any) -> tuple[T, float]:
-    result = function(*arguments)
-    return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e3
-    )
+def peak_mb() -> float:
+    """Return this process's peak memory, on Linux. `getrusage` would count that of its parent too."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1.024e-3
 
 
 def duration(value_s: float) -> str:
     return f"{value_s:.3g} s" if value_s >= 0.9995 else f"{1e3 * value_s:.3g} ms"
-
-
-def verdict(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else '**missed**'}"
 
 
 def print_table(rows: Rows) -> None:

@@ -1,73 +1,71 @@
-"""The same CNN training in joulefl, a bare torch loop, pfl-research and Flower's Ray simulation.
+"""The same FedAvg in joulefl and in pfl-research, beside its gradients alone.
 
-Every device computes one gradient of `BATCH` samples in each round, and Adam steps along their mean. Nobody
-evaluates or compresses. Each function returns the times at which its rounds ended.
-
-    python benchmarks/speed_peers.py ours|bare|pfl|flower DEVICESxROUNDS...
-
-runs one in a process of its own, and prints its rounds a second as the last line.
+Every device takes steps of SGD with momentum in each round, and nobody tests. Each runtime returns the times
+at which its rounds ended.
 """
 
-import json
-import os
-import sys
-from collections.abc import Iterable
-from functools import cache
+import statistics
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-import torch
-from speed_measure import CPU_TIME, clock, round_ends, round_s
+from speed_measure import UNTESTED, Rows, clock, duration, round_ends, round_s, task_settings
 
-from joulefl.tasks.cnn import make_cnn
-from joulefl.tasks.images import image_task
+from joulefl.core.loader import load_scenario
 
-BATCH = 2
-LEARNING_RATE = 1e-3
-_CORES = torch.get_num_threads()
+DEVICES, BATCH, RATE, MOMENTUM = 100, 32, 0.02, 0.9
+#: The runtimes take turns so many times, so that a change in the machine's speed hits all alike.
+TURNS = 3
 
 
-@cache
-def _data() -> tuple[torch.Tensor, ...]:
-    return image_task().train[:]
+def peers(scratch: Path) -> Rows:
+    """A round of FedAvg on 100 devices, at a batch of 32."""
+    coded = partial(ours, codec={"codec.name": "entropy", "codec.downlink_bits": 2})
+    runtimes = {"joulefl": ours, "With the codec": coded, "The gradients alone": bare}
+    runtimes |= {"pfl-research": pfl} if find_spec("pfl") else {}
+    yield "Task", "Local steps", *runtimes
+    for name, steps, rounds in (("air", 1, 12), ("air", 10, 5), ("activity", 1, 5)):
+        turns = [[round_s(each(name, steps, rounds)) for each in runtimes.values()] for _ in range(TURNS)]
+        yield f"`{name}`", steps, *(duration(statistics.median(times)) for times in zip(*turns, strict=True))
 
 
-def _batch() -> tuple[torch.Tensor, torch.Tensor]:
-    images, labels = _data()
-    drawn = torch.randint(len(labels), (BATCH,))
-    return images[drawn], labels[drawn]
+def ours(name: str, steps: int, rounds: int, codec: dict[str, Any] | None = None) -> list[float]:
+    policy = {"policy.name": "fedavg", "policy.plan.batch": BATCH}
+    local = {"task.local_steps": steps, "task.local_learning_rate": RATE, "task.local_momentum": MOMENTUM}
+    return round_ends(task_settings(name, DEVICES) | UNTESTED | policy | local | (codec or {}), rounds)
 
 
-def ours(devices: int, rounds: int) -> list[float]:
-    settings = {
-        "devices.count": devices,
-        "policy.name": "fedavg",  # The policy that takes every device.
-        "policy.plan.batch": BATCH,
-        "codec.name": "none",
-        "task.local_steps": 1,
-        "task.blend_norms": False,
-        "optimizer": {"name": "adam", "centre_filters": False, "smoothing": 0, "whiten": False},
-        "evaluation.every_rounds": 0,
-        "evaluation.test_samples": 1,
-        "channel.fading": "none",
-    }
-    return round_ends("mnist", settings, rounds)
+def _task(name: str) -> tuple[Any, Any]:
+    """Return the task, and a function that draws so many samples of a device."""
+    import torch
+
+    from joulefl.tasks.factory import load_task
+
+    task = load_task(load_scenario("shelf", task_settings(name, DEVICES)).task)
+    tensors = [task.federated_data(device)[0].tensors for device in range(DEVICES)]
+
+    def draw(device: int, count: int) -> tuple[Any, ...]:
+        rows = torch.randint(len(tensors[device][0]), (count,))
+        return tuple(tensor.index_select(0, rows) for tensor in tensors[device])
+
+    return task, draw
 
 
-def bare(devices: int, rounds: int) -> list[float]:
-    model, ends = make_cnn(), []
-    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
+def bare(name: str, steps: int, rounds: int) -> list[float]:
+    """No weight moves, and nothing is sent or summed."""
+    (task, draw), ends = _task(name), []
+    model = task.model()
     for _ in range(rounds):
-        optimizer.zero_grad()
-        for _ in range(devices):
-            images, labels = _batch()
-            (torch.nn.functional.cross_entropy(model(images), labels) / devices).backward()
-        optimizer.step()
+        for device in steps * [*range(DEVICES)]:
+            inputs, targets = draw(device, BATCH)
+            model.zero_grad()
+            task.loss(model(inputs), targets).backward()
         ends.append(clock())
     return ends
 
 
-def pfl(devices: int, rounds: int) -> list[float]:
-    """One local SGD step of size 1 makes a device's update its gradient."""
+def pfl(name: str, steps: int, rounds: int) -> list[float]:
     from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
     from pfl.callback.base import TrainingProcessCallback
@@ -77,96 +75,29 @@ def pfl(devices: int, rounds: int) -> list[float]:
     from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
     from pfl.metrics import Metrics
     from pfl.model.pytorch import PyTorchModel
+    from torch.optim import SGD
 
-    ends = []
+    (task, draw), ends = _task(name), []
 
     class Stopwatch(TrainingProcessCallback):
         def after_central_iteration(self, *_: object, **__: object) -> tuple[bool, Metrics]:
             ends.append(clock())
             return False, Metrics()
 
-    module: Any = make_cnn()
-    module.loss = lambda images, labels: torch.nn.functional.cross_entropy(module(images), labels.long())
-    module.metrics = lambda images, labels: {}
+    module, target_type = task.model(), draw(0, 1)[1].dtype  # pfl turns every tensor into floats.
+    module.loss = lambda inputs, targets: task.loss(module(inputs), targets.to(target_type))
+    module.metrics = lambda inputs, targets: {}
     users = FederatedDataset(
-        lambda user: Dataset(_batch(), user_id=user), get_user_sampler("minimize_reuse", list(range(devices)))
+        lambda user: Dataset(draw(user, BATCH * steps), user_id=user),
+        get_user_sampler("minimize_reuse", list(range(DEVICES))),
     )
     FederatedAveraging().run(
-        NNAlgorithmParams(rounds, evaluation_frequency=10**9, train_cohort_size=devices, val_cohort_size=0),
+        NNAlgorithmParams(rounds, evaluation_frequency=10**9, train_cohort_size=DEVICES, val_cohort_size=0),
         SimulatedBackend(users, None),
-        PyTorchModel(module, torch.optim.SGD, torch.optim.Adam(module.parameters(), LEARNING_RATE)),
-        NNTrainHyperParams(local_num_epochs=1, local_learning_rate=1.0, local_batch_size=None),
+        PyTorchModel(module, partial(SGD, momentum=MOMENTUM), SGD(module.parameters(), 1.0)),
+        NNTrainHyperParams(local_num_epochs=1, local_learning_rate=RATE, local_batch_size=BATCH),
         NNEvalHyperParams(local_batch_size=None),
         callbacks=[Stopwatch()],
         send_metrics_to_platform=False,
     )
     return ends
-
-
-def flower(devices: int, rounds: int) -> list[float]:
-    """Flower's own FedAdam, with an actor on each core that keeps its model and data between messages."""
-    from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
-    from flwr.clientapp import ClientApp
-    from flwr.serverapp import Grid, ServerApp
-    from flwr.serverapp.strategy import FedAdam
-    from flwr.simulation import run_simulation
-
-    client, server, ends = ClientApp(), ServerApp(), []
-
-    @client.train()
-    def train(message: Message, context: Context) -> Message:
-        import speed_peers  # By its name, so that the actor's caches last.
-
-        arrays = speed_peers.local_step(message.content["arrays"].to_torch_state_dict())
-        content = RecordDict(
-            {"arrays": ArrayRecord(arrays), "metrics": MetricRecord({"num-examples": BATCH})}
-        )
-        return Message(content, reply_to=message)
-
-    class Timed(FedAdam):
-        def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Any:
-            replies = list(replies)
-            assert sum(not reply.has_error() for reply in replies) == devices
-            result = super().aggregate_train(server_round, replies)
-            ends.append(clock())
-            return result
-
-    @server.main()
-    def main(grid: Grid, context: Context) -> None:
-        strategy = Timed(fraction_evaluate=0, min_available_nodes=devices, min_train_nodes=devices, eta=1e-3)
-        strategy.start(grid, ArrayRecord(dict(make_cnn().named_parameters())), num_rounds=rounds)
-
-    backend = {"client_resources": {"num_cpus": 1, "num_gpus": 0}, "init_args": {"address": "local"}}
-    run_simulation(server, client, devices, backend_config=backend)
-    return ends
-
-
-@cache
-def _actor_model() -> tuple[torch.nn.Module, torch.optim.SGD]:
-    model = make_cnn()
-    return model, torch.optim.SGD(model.parameters(), 0.01)
-
-
-def local_step(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    model, optimizer = _actor_model()
-    model.load_state_dict(weights, strict=False)
-    images, labels = _batch()
-    optimizer.zero_grad()
-    torch.nn.functional.cross_entropy(model(images), labels).backward()
-    optimizer.step()
-    return dict(model.named_parameters())
-
-
-def _rounds_a_second(name: str, devices: int, rounds: int) -> float:
-    peer, rates = {"ours": ours, "bare": bare, "pfl": pfl, "flower": flower}[name], []
-    one_only = name == "flower" or os.environ.get(CPU_TIME)
-    for threads in {1} if one_only else {_CORES} if name == "ours" else {1, _CORES}:
-        torch.set_num_threads(threads)
-        rates.append(1 / round_s(peer(devices, rounds)))
-    return max(rates)
-
-
-if __name__ == "__main__":
-    if sys.argv[1] == "flower" and os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0":
-        sys.exit("Start Flower's simulation through speed.py, which keeps Ray to this machine.")
-    print(json.dumps([_rounds_a_second(sys.argv[1], *map(int, job.split("x"))) for job in sys.argv[2:]]))

@@ -1,4 +1,4 @@
-"""The tasks that the speed benchmark trains: two of the suite on any number of devices, and a ResNet-18."""
+"""The speed benchmark's tasks: two of the suite's on any number of devices, a large model and a tiny one."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -31,3 +31,12 @@ def resnet() -> Task:
 
     train, test = (TensorDataset(torch.randn(n, 3, 32, 32), torch.arange(n) % 10) for n in (400, 32))
     return Task(lambda: resnet18(num_classes=10), nn.functional.cross_entropy, accuracy, train, test)
+
+
+def linear() -> Task:
+    """So small that a round's time is all the runtime's."""
+
+    def own_data(device: int) -> TensorDataset:
+        return TensorDataset(torch.randn(40, 20), torch.arange(40) % 10)
+
+    return Task(lambda: nn.Linear(20, 10), nn.functional.cross_entropy, accuracy, federated_data=own_data)
