@@ -15,12 +15,12 @@ from joulefl.core.records import Emulator, State
 from joulefl.core.scenario import Scenario
 from joulefl.core.settings.run import Targets
 from joulefl.server.callbacks.base import Callback, Status
-from joulefl.server.runs.stored_weights import starting_values
 from joulefl.server.runs.folder import RunFolder
 from joulefl.server.runs.migration import completed_states
 from joulefl.server.runs.record import Summary
 from joulefl.server.runs.recorder import Recorder
 from joulefl.server.runs.resume import run_identity
+from joulefl.server.runs.stored_weights import starting_values
 from joulefl.server.strategy import JouleStrategy, NoDevicesError
 
 log = logging.getLogger(__name__)
