@@ -1,138 +1,92 @@
-"""Real-network mode, with three client processes behind throttled links on loopback.
+"""Tasks of the suite through real processes, behind the shelf's shared link on loopback: docs/deploy.md.
 
-    python benchmarks/real_network.py adapt
-    python benchmarks/real_network.py race --data-dir MNIST_FOLDER [--only joule | --only fedavg]
+predict   how well the simulation, given a profile from `calibrate`, foretells each round's wall-clock time
+race      joule on a measured network, against Flower's own FedAvg with the settings of suite_tuned.json
 
 Every figure is wall-clock time, so run it on a quiet machine.
 """
 
 import argparse
+import json
+import os
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-import vibration_task
+from flower_fedavg import Outcome, run_fedavg
 from shelf import run_joulefl
-from throttle import Link
 
+from joulefl.client.hardware.calibration import calibrate
+from joulefl.client.hardware.instruments import Instruments
 from joulefl.core.loader import load_scenario
-from joulefl.server.runs.folder import read_summary
 
-LIMIT_S = 0.4
-SLOWED_DEVICE, SLOWED_AFTER, ADAPT_ROUNDS = 1, 25, 70
-#: FedAvg's local steps to try. Each stops once it is behind the best so far, so the likeliest comes first.
-FEDAVG_STEPS = (200, 100, 400)
-MOST_S = 240.0
+TUNED = Path(__file__).with_name("suite_tuned.json")
+FIRST_SEED, CALIBRATION_S, CALIBRATION_BATCH, MOST_S = 100, 8.0, 128, 120.0
 
 
-def run_adapt(folder: Path, seed: int = 0) -> list[dict]:
-    """Train a user's model on each device's own data, and slow one link tenfold on the way."""
-    factory = f"{vibration_task.__file__}:make_task"
-    for device in range(3):
-        vibration_task.write_device(folder / f"data-{device}", device)
-    settings = {
-        "network.real": True,
-        "devices.count": 3,
-        "task.factory": factory,
-        "targets": {"latency_s": LIMIT_S, "accuracy": 1.01},  # Out of reach, so that the limit always binds.
-        "run.rounds": ADAPT_ROUNDS,
-    }
-
-    def slow_down(line: dict, links: list[Link]) -> None:
-        if line["round"] == SLOWED_AFTER:
-            links[SLOWED_DEVICE].rate_bps /= 10
-
-    def options(device: int) -> list[str]:
-        return ["--task", factory, "--data-dir", str(folder / f"data-{device}")]
-
-    return run_joulefl(load_scenario("mnist", settings, seed), folder, options, slow_down)
-
-
-def adapt(folder: Path, seed: int) -> None:
-    lines = run_adapt(folder, seed)
-    spans = {
-        "All": (0, ADAPT_ROUNDS),
-        "Before": (0, SLOWED_AFTER),
-        "The first after": (SLOWED_AFTER, SLOWED_AFTER + 1),
-        "The next 19": (SLOWED_AFTER + 1, SLOWED_AFTER + 20),
-        "The rest": (SLOWED_AFTER + 20, ADAPT_ROUNDS),
-    }
+def predict(task: str, settings: dict, seeds: range, slowdown: float) -> None:
+    """An emulated run over processes has the rounds of the simulation, and a wall clock besides."""
+    profile = calibrate(
+        load_scenario(task, settings), Instruments(), CALIBRATION_S, CALIBRATION_BATCH
+    ).profile
+    board = {key: value for key, value in profile.settings().items() if "cycles" in key}
+    board |= {"freq_steps_hz": [[profile.freq_steps_hz[-1] / slowdown]], "power_steps_w": [[3.0]]}
+    modelled_s, real_s, logged, counted = [], [], 0, 0
+    for seed in seeds:
+        with tempfile.TemporaryDirectory() as folder:
+            run = run_joulefl(
+                load_scenario(task, settings | {"devices": board}, seed), Path(folder), slowdown
+            )
+        modelled_s += [record.latency_s for record in run.rounds[1:]]  # The first waits for data to load.
+        real_s += np.diff(run.ended_s).tolist()
+        logged += run.summary["uplink_bytes"] + run.summary["downlink_bytes"]
+        counted += run.link.bytes_in_tls.total()
+    errors = np.divide(modelled_s, real_s) - 1
+    low, middle, high = np.percentile(errors, [5, 50, 95])
     print(
-        f"| Rounds | Mean latency | Against {LIMIT_S} s | Slowed device: rounds | Batch | Mbit/s up | Down |"
+        f"{task}: {len(errors)} rounds of {1e3 * np.median(real_s):.0f} ms. The simulation is off by "
+        f"{middle:+.0%} in the median ({low:+.0%} to {high:+.0%} for nine in ten), and within 20% in "
+        f"{np.mean(np.abs(errors) <= 0.2):.0%}. Logged bytes are off by {logged / counted - 1:+.1%}."
     )
-    print("| --- " * 7 + "|")
-    for name, (start, stop) in spans.items():
-        latency_s = np.mean([line["latency_s"] for line in lines[start:stop]])
-        worked = [device for line in lines[start:stop] for device in line["devices"]]
-        own = [d | d.get("measured", {}) for d in worked if d["name"] == f"device-{SLOWED_DEVICE + 1}"]
-        cells = [
-            f"{name} ({start + 1} to {stop})",
-            f"{latency_s:.3f} s",
-            f"{latency_s / LIMIT_S - 1:+.0%}",
-            len(own),
-        ]
-        for key, unit in (("batch", 1), ("uplink_bps", 1e6), ("downlink_bps", 1e6)):
-            cells.append(f"{np.median([d[key] for d in own]) / unit:.3g}" if own else "")
-        print("|", " | ".join(map(str, cells)), "|")
-    print(f"\nFinal test accuracy: {read_summary(folder / 'run')['test_accuracy']:.1%}")
 
 
-def race(folder: Path, seed: int, data_dir: str, only: str | None, steps: list[int]) -> None:
-    """Time both to 97% on one test: the same 2,000 samples, scored by the same code on the server."""
-    from flower_fedavg import Outcome, run_fedavg
-
-    settings = {
-        "network.real": True,
-        "devices.count": 3,
-        "task": {"data_dir": data_dir, "partition": "dirichlet", "dirichlet_alpha": 0.3},
-        "targets": {"accuracy": 0.97, "within_s": 10},  # Too soon to be met: as fast as it can.
-        "evaluation.misses": "skip",
-        "run.rounds": 200,
-    }
-    scenario = load_scenario("mnist", settings, seed)
-
-    def show(name: str, outcome: Outcome) -> None:
-        sign = "" if outcome.reached else "over "
-        cells = f"{sign}{outcome.time_s:.1f} | {sign}{outcome.wire_bytes / 1e6:.2f}"
-        print(f"| {name} | {outcome.rounds} | {cells} |", flush=True)
-
-    print("| To 97% | Rounds | Seconds | MB, both ways |\n| --- | --- | --- | --- |", flush=True)
-    joule = best = None
-    if only != "fedavg":
-        last = run_joulefl(scenario, folder)[-1]
-        joule = Outcome((last["accuracy"] or 0) >= 0.97, last["round"], last["time_s"], last["wire_bytes"])
-        show("joule", joule)
-    for count in steps if only != "joule" else ():
-        outcome = run_fedavg(
-            load_scenario(scenario, {"task.local_steps": count}), best.time_s if best else MOST_S
+def race(task: str, settings: dict, seeds: range, slowdown: float) -> None:
+    tuned = json.loads(TUNED.read_text())[task]["stock"]["fedavg"]["settings"]
+    rows: dict[str, list[Outcome]] = {"joule": [], "FedAvg": []}
+    for seed in seeds:
+        with tempfile.TemporaryDirectory() as folder:
+            run = run_joulefl(
+                load_scenario(task, settings | {"network.real": True}, seed), Path(folder), slowdown
+            )
+        reached, rounds, time_s = (run.summary[key] for key in ("reached", "rounds", "time_s"))
+        rows["joule"].append(Outcome(reached, rounds, time_s, run.link.bytes.total()))
+        rival = load_scenario(task, settings | {"policy.name": "fedavg"} | tuned, seed)
+        rows["FedAvg"].append(run_fedavg(rival, slowdown, MOST_S))
+    for name, outcomes in rows.items():
+        times_s = [outcome.time_s for outcome in outcomes]
+        print(
+            f"{task}, {name}: reached on {sum(each.reached for each in outcomes)} of {len(seeds)} seeds, "
+            f"in {np.mean(times_s):.2f} s ({min(times_s):.2f} to {max(times_s):.2f}), "
+            f"{np.mean([outcome.rounds for outcome in outcomes]):.0f} rounds and "
+            f"{np.mean([outcome.wire_bytes for outcome in outcomes]) / 1e6:.1f} MB"
         )
-        show(f"Flower's FedAvg, {count} local steps", outcome)
-        if outcome.reached and (not best or outcome.time_s < best.time_s):
-            best = outcome
-    if joule and joule.reached and best:
-        sooner, leaner = best.time_s / joule.time_s, best.wire_bytes / joule.wire_bytes
-        print(f"| FedAvg's best over joule | | {sooner:.1f}× | {leaner:.1f}× |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=("adapt", "race"))
-    parser.add_argument("--data-dir", help="the four idx files of MNIST, for the race")
-    parser.add_argument("--only", choices=("joule", "fedavg"))
-    parser.add_argument("--steps", type=int, nargs="+", default=FEDAVG_STEPS, help="FedAvg's local steps")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, help="a new folder in which to keep joulefl's run")
-    arguments = parser.parse_args()
-    if arguments.part == "race" and not arguments.data_dir:
-        parser.error("the race needs --data-dir")
+    parser.add_argument("part", choices=("predict", "race"))
+    parser.add_argument("tasks", nargs="*", default=("air", "speech"))
+    parser.add_argument("--data", type=Path, help="a folder that holds each task's archive in its own folder")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--slowdown", type=float, default=5.0, help="of a device against this machine")
+    options = parser.parse_args()
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = arguments.out or Path(scratch)
-        if arguments.part == "adapt":
-            adapt(folder, arguments.seed)
-        else:
-            race(folder, arguments.seed, arguments.data_dir, arguments.only, arguments.steps)
+    for task in options.tasks:
+        settings = {"task.data_dir": options.data / task} if options.data else {}
+        seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)
+        {"predict": predict, "race": race}[options.part](task, settings, seeds, options.slowdown)
+        print(f"The machine's load over the last minute was {os.getloadavg()[0]:.1f}.", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,60 +1,154 @@
-"""The services' memory over 5,000 rounds, and a run of 100 client processes. Name one part to run it alone.
+"""A week's events in a few minutes, on a server and four devices as real processes: docs/deploy.md.
 
-Both use the LMS task, the remote emulator and mutual TLS, with every device working in every round.
+The run is then asked for its best model, and must end by itself with that model on every device. It needs
+Linux, and root for the small file system that it fills.
 """
 
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
+from safetensors.torch import load_file
+from throttle import Link
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
-from services import Site, free_address, lms_settings, outcomes
+import stations
+from services import Site, free_address, outcomes
 
-MARKS = (500, 1000, 2000, 3000, 4000, 5000)
-CROWD, CROWD_ROUNDS = 100, 50
+from joulefl.core.connection import split_address
+from joulefl.server.runs.folder import read_summary
 
-
-def resident_mb(*processes) -> float:
-    return max(psutil.Process(process.pid).memory_info().rss for process in processes) / 1e6
-
-
-def memory(folder: Path) -> None:
-    with Site(folder, lms_settings(3)) as site:
-        emulator, clients = site.emulator(), site.clients()
-        server = site.server("--metrics", free_address(), remote=True)
-        services = {"Server, with metrics": [server], "Emulator": [emulator], "Largest of 3 clients": clients}
-        site.next_round()
-        readings, played = [], 0
-        with (site.out / "rounds.jsonl").open("rb") as log:
-            for mark in MARKS:
-                while (played := played + log.read().count(b"\n")) < mark:
-                    assert server.poll() is None, server.output
-                    time.sleep(0.2)
-                readings.append([resident_mb(*processes) for processes in services.values()])
-    print(f"| Resident MB at round | {' | '.join(f'{mark:,}' for mark in MARKS)} |")
-    print("| --- |" + " ---: |" * len(MARKS))
-    for name, row in zip(services, zip(*readings, strict=True), strict=True):
-        print(f"| {name} | {' | '.join(f'{mb:.1f}' for mb in row)} |")
-    print()
+NAMES, FIRST_READINGS, STEADY_S = ("north", "east", "south", "west"), 1000, 30.0
+SETTINGS = {
+    "network": {"real": True},
+    "task": {"factory": f"{stations.__file__}:task"},
+    "devices": {"names": NAMES, "idle_power_w": 2.7},
+    "run": {"reply_timeout_s": 5.0},
+}
+#: Until the events are over, nothing ends the run.
+ENDLESS = ("--set", "run.stop_at_target=false", "--set", "run.rounds=100000000")
 
 
-def crowd(folder: Path) -> None:
-    with Site(folder, lms_settings(CROWD, rounds=CROWD_ROUNDS, join_timeout_s=600)) as site:
-        site.emulator()
-        server, clients = site.server(remote=True), site.clients()
-        statuses = [process.wait(900) for process in (server, *clients)]
-        whole = sum(list(outcomes(line).values()) == ["ok"] * CROWD for line in site.rounds())
-    print("| Client processes | Rounds | Rounds with every gradient | Processes that exited 0 |")
-    print("| ---: | ---: | ---: | ---: |")
-    print(f"| {CROWD} | {len(site.rounds())} | {whole} | {statuses.count(0)} of {len(statuses)} |")
+class Soak:
+    def __init__(self, site: Site, link: Link) -> None:
+        self.site, self.link, self.began_s = site, link, time.monotonic()
+        self.runs, site.out = site.folder / "disk", site.folder / "disk/run-0001"
+        for device, name in enumerate(NAMES):
+            stations.log_readings(site.folder / name, device, FIRST_READINGS)
+            self.set_charge(name, 90)
+        self.server, self.clients = self.start_server(*ENDLESS), {name: self.start(name) for name in NAMES}
+
+    def start_server(self, *options: str):
+        return self.site.server("--runs", self.runs, "--metrics", free_address(), *options)
+
+    def start(self, name: str):
+        options = ["--task", SETTINGS["task"]["factory"], "--data-dir", name, "--save-model", f"{name}.model"]
+        options += ["--battery", f"command:cat {name}.charge"]
+        return self.site.client(name, *options, address=self.link.address)
+
+    def set_charge(self, name: str, percent: int) -> None:
+        (self.site.folder / f"{name}.charge").write_text(f"{percent}%")
+
+    def works(self, *names: str) -> None:
+        for name in names:
+            self.site.next_round(lambda line, name=name: outcomes(line).get(name) == "ok")
+
+    def survived(self, event: str) -> None:
+        self.works(*NAMES)
+        server, *clients = (
+            psutil.Process(each.pid).memory_info().rss / 1e6 for each in (self.server, *self.clients.values())
+        )
+        cells = f"{time.monotonic() - self.began_s:.0f} | {len(self.site.rounds())}"
+        print(f"| {event} | {cells} | {server:.1f} | {max(clients):.1f} |", flush=True)
+
+    def reboot_device(self) -> None:
+        self.clients["east"].kill()
+        self.works("north")
+        self.clients["east"] = self.start("east")
+
+    def reboot_server(self, *options: str) -> None:
+        self.server.kill()
+        self.server.wait()
+        self.server = self.start_server(*options)
+        self.server.says("connected", times=len(NAMES))
+
+    def unplug_router(self) -> None:
+        self.link.plugged = False
+        self.server.says("disconnected", times=len(NAMES))
+        self.link.plugged = True
+
+    def fill_disk(self) -> None:
+        subprocess.run(["dd", "if=/dev/zero", f"of={self.runs}/filler", "bs=4k"], capture_output=True)
+        self.server.says("waits until there is room")
+        (self.runs / "filler").unlink()
+
+    def grow_data(self) -> None:
+        for device, name in enumerate(NAMES):
+            stations.log_readings(self.site.folder / name, device, 3 * FIRST_READINGS)
+
+    def glitch(self) -> None:
+        (switch := self.site.folder / "south.glitch").write_text("65535")
+        self.site.next_round(lambda line: line.get("suspects") == ["south"])
+        switch.unlink()
+        self.server.says("south has recovered")
+
+    def drain_battery(self) -> None:
+        def is_flat(line: dict) -> bool:
+            return line.get("charge_j", {}).get("west") == 0
+
+        self.set_charge("west", 1)
+        first = self.site.next_round(is_flat)["round"]
+        self.site.next_round(after=first + 50)
+        assert not any("west" in outcomes(line) for line in self.site.rounds()[first : first + 50])
+        self.set_charge("west", 80)
+
+    def run(self) -> None:
+        events = {
+            "The start": lambda: None,
+            "A device reboots": self.reboot_device,
+            "The server reboots": lambda: self.reboot_server(*ENDLESS),
+            "The router fails": self.unplug_router,
+            "The disk fills": self.fill_disk,
+            "The data triples": self.grow_data,
+            "A sensor glitches": self.glitch,
+            "A battery is flat, then charged": self.drain_battery,
+            "A quiet spell": lambda: time.sleep(STEADY_S),
+            "Another": lambda: time.sleep(STEADY_S),
+        }
+        print("| After | Seconds | Rounds | Server, MB | Largest client, MB |\n| --- |" + " ---: |" * 4)
+        for name, event in events.items():
+            event()
+            self.survived(name)
+        self.reboot_server()
+        for process in (self.server, *self.clients.values()):
+            process.ends(0)
+        self.check_models()
+
+    def check_models(self) -> None:
+        summary, folder, model, scores = read_summary(self.site.out), self.site.folder, stations.model(), []
+        assert len({(folder / f"{name}.model").read_bytes() for name in NAMES}) == 1
+        for device, name in enumerate(NAMES):
+            model.load_state_dict(load_file(folder / f"{name}.model"))
+            stations.log_readings(folder / "later", device + len(NAMES), 5000)
+            data = stations.Readings(folder / "later")
+            scores.append(f"{stations.accuracy(model(data.inputs), data.labels):.3f}")
+        print(
+            f"\nIt stopped ({summary['stopped']}) after {summary['rounds']} rounds and "
+            f"{time.monotonic() - self.began_s:.0f} s, with a test score of {summary['test_accuracy']:.3f}. "
+            f"On new readings the devices' copies score {', '.join(scores)}."
+        )
 
 
 if __name__ == "__main__":
-    for part in (memory, crowd):
-        if part.__name__ in sys.argv or len(sys.argv) == 1:
-            with tempfile.TemporaryDirectory() as scratch:
-                part(Path(scratch))
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (disk := scratch / "disk").mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=200m", "soak", disk], check=True)
+        stack.callback(subprocess.run, ["umount", disk])
+        site = stack.enter_context(Site(scratch, SETTINGS))
+        Soak(site, stack.enter_context(closing(Link(split_address(site.address)[1], 40e6, 0.005)))).run()

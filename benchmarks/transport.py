@@ -1,4 +1,4 @@
-"""What each runtime takes for a round of nine devices that do no training: 435 kB down, 55 kB up.
+"""What each runtime takes for a round of four devices that do no training: docs/deploy.md.
 
 The stream has mutual TLS, and the stock SuperLink has no TLS. `--no-superlink` leaves the slow row out.
 """
@@ -12,6 +12,7 @@ import sys
 import sysconfig
 import tempfile
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,21 +38,21 @@ ROUNDS, SUPERLINK_ROUNDS = 300, 3
 
 def in_process(folder: Path) -> list[float]:
     claim_identity()
-    return app.round_times_s(InProcessGrid(app.client, app.DEVICES), ROUNDS)
+    return app.round_times_s(InProcessGrid(app.client, app.DEVICES), ROUNDS, app.SMALL)
 
 
 def device(address: str, credentials: Path) -> None:
     Device(address, credentials).run(app.client, wait_s=30)
 
 
-def stream(folder: Path) -> list[float]:
+def stream(folder: Path, sizes: tuple[int, int] = app.SMALL) -> list[float]:
     names, address = [f"device-{i}" for i in range(app.DEVICES)], free_address()
     provision(folder, names)
-    with StreamGrid(address, load_credentials(folder / "server"), names, app.DOWN_BYTES // 4, 30) as grid:
+    with StreamGrid(address, load_credentials(folder / "server"), names, max(sizes) // 4, 30) as grid:
         spawn = multiprocessing.get_context("spawn")
         for name in names:
             spawn.Process(target=device, args=(address, folder / "devices" / name), daemon=True).start()
-        times_s = app.round_times_s(grid, ROUNDS)
+        times_s = app.round_times_s(grid, ROUNDS, sizes)
         grid.finish()
     return times_s
 
@@ -79,21 +80,18 @@ def superlink(folder: Path) -> list[float]:
 
 def main() -> None:
     runtimes = {"In one process": in_process, "The stream, mutual TLS": stream}
+    runtimes["The same with 435 kB down and 55 kB up"] = partial(stream, sizes=app.LARGE)
     if "--no-superlink" not in sys.argv:
         runtimes["Stock SuperLink, no TLS"] = superlink
     table = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Flower's processes log to the standard output.
     print("| Runtime | Rounds | Median round | 95th percentile |\n| --- | ---: | ---: | ---: |", file=table)
-    medians_ms = []
     for name, runtime in runtimes.items():
         with tempfile.TemporaryDirectory() as folder:
             times_s = runtime(Path(folder))
         median_ms, p95_ms = 1e3 * np.percentile(times_s, [50, 95])
-        medians_ms.append(median_ms)
         print(f"| {name} | {len(times_s)} | {median_ms:,.1f} ms | {p95_ms:,.1f} ms |", file=table)
-    bare, ours, *stock = medians_ms
-    ratio = f", {(stock[0] - bare) / (ours - bare):,.0f} times less than SuperLink" if stock else ""
-    print(f"\nThe stream adds {ours - bare:.1f} ms to a round{ratio}.", file=table)
+    print(f"\nThe machine's load over the last minute was {os.getloadavg()[0]:.1f}.", file=table)
 
 
 if __name__ == "__main__":
