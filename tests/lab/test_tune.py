@@ -109,3 +109,9 @@ def test_a_step_size_that_the_optimizer_ignores_is_not_searched():
     for optimizer, searched in (("muon", False), ("adam", True)):
         base = load_scenario("shelf", {"policy.name": "fixed", "optimizer.name": optimizer})
         assert (RATE in search_space(base, codec=False)) == searched
+
+
+def test_until_a_trial_reaches_the_target_the_search_stays_near_the_furthest(tmp_path):
+    with pytest.raises(tuning.NoTrialReached):
+        search(tmp_path, 3, (1e-4, 0.01), patience=0.005)
+    assert 0.01 / 2.5 <= trials_in(tmp_path)[2].params[RATE] <= 0.01 * 2.5

@@ -132,7 +132,7 @@ def _ask(
     )
     if untried := [start for start in starts if all(start != trial.params for trial in done)]:
         study.enqueue_trial(untried[0])
-    elif (leader := _best(study)) and len(done) % _GLOBAL_EVERY:
+    elif (leader := _best(study) or _furthest(done)) and len(done) % _GLOBAL_EVERY:
         kept = generator.permutation(sorted(space))[_CHANGED_SETTINGS:].tolist()
         study.enqueue_trial({key: leader.params[key] for key in kept})
         space = neighbourhood(space, leader.params)
@@ -165,6 +165,12 @@ def describe(settings: Settings) -> str:
 
 def _best(study: optuna.Study) -> FrozenTrial | None:
     return study.best_trial if study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]) else None
+
+
+def _furthest(pruned: list[FrozenTrial]) -> FrozenTrial | None:
+    """Return the trial that came nearest to the target, while none has reached it."""
+    scored = [trial for trial in pruned if 0 in trial.intermediate_values]
+    return min(scored, key=lambda trial: trial.intermediate_values[0], default=None)
 
 
 def _runs(trial: FrozenTrial | None) -> list[SeedRun]:
