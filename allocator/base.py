@@ -31,6 +31,8 @@ from joulefl.core.scenario import Scenario
 #: A forward pass's share of the cycles of a gradient.
 FORWARD_SHARE = 1 / 3
 _USUAL_DOWNLINK_BITS = 2.0
+#: In a larger fleet, a device is admitted by its rate on this share of the band: rounds seldom choose more.
+_MOST_SHARES = 64
 #: The server's cycles to read a reply, and to check and add in each of its weights.
 _REPLY_CYCLES, _FOLD_CYCLES_PER_WEIGHT = 1e5, 2.0
 #: A device's cycles to sketch two gradients, and to work out the codec's error.
@@ -206,7 +208,9 @@ class Problem:
     def admitted(self, observation: Observation, bandwidth_hz: float | None = None) -> Ints:
         """(37): the online devices that can send above their least rate, by default on an equal share."""
         online = np.flatnonzero(observation.online)
-        bandwidth_hz = bandwidth_hz or self.scenario.channel.bandwidth_hz / max(len(online), 1)
+        bandwidth_hz = bandwidth_hz or self.scenario.channel.bandwidth_hz / min(
+            len(online) or 1, _MOST_SHARES
+        )
         return online[self.max_rate_bps(observation, online, bandwidth_hz) > self.fleet.rate_min_bps[online]]
 
     # From a plan to its bill.

@@ -46,7 +46,7 @@ def aggregate(
     shares = weights / weights.sum() if chosen and combine != "sum" else weights
     moved, buffer_share, loss = np.zeros(len(buffers)), 0.0, 0.0
     sent = CHANGE if problem.scenario.optimizer.name == "muon" and plan.most_steps > 1 else GRADIENT
-    all_steps = np.asarray(plan.steps, float)
+    all_steps, samples = np.asarray(plan.steps, float), dict(zip(chosen, plan.samples.tolist(), strict=True))
     for device, bits, steps, share in zip(
         chosen, plan.bits.tolist(), all_steps, shares.tolist(), strict=True
     ):
@@ -62,9 +62,8 @@ def aggregate(
             failures[device] = "non-finite"
             continue
         # A change grows with the local steps: as their root if they wander, and in step if they agree.
-        faulty, cuts = guard.judge(
-            device, sizes[device] | {sent: size / steps**0.75 if sent == CHANGE else size}
-        )
+        sizes[device][sent] = size / steps**0.75 if sent == CHANGE else size
+        faulty, cuts = guard.judge(device, sizes[device], samples[device])
         if cuts[sent] < 1 or faulty:
             scales[device], own = cuts[sent], own * np.float32(cuts[sent])
         gradient += float(share * loss_weights[device]) * own

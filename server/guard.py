@@ -23,6 +23,9 @@ _FIRST, _PEAK, _RECENT = range(3)
 _CUT_RATIO = 3.0
 #: A size this many times the peers' peak is a fault. A loss may go with the square of an error.
 _FAULT_RATIOS = (100.0, 10.0, 10.0, 10.0)
+#: A reply on fewer samples than this may be larger in proportion. One sample of a rare class would otherwise
+#: be a fault, where a normal batch would hold it unnoticed.
+_NORMAL_SAMPLES = 16
 #: A faulty reply shrinks to this share of the peers' recent peak. It is not dropped, so that data which is
 #: merely new is still learned, and then stops being a fault.
 _FAULT_SHARE = 0.25
@@ -32,6 +35,9 @@ _PEAK_FADING = 0.9
 _LEAST_PEERS = 3
 #: A device's strikes fade by this at each reply, and it is named at so many.
 _STRIKE_FADING, _STRIKES_TO_NAME = 0.9, 2.5
+#: A device is named, but not held back, once its loss has for so many replies in a row been above the peers'
+#: first losses, and this many times their recent ones. The model then does worse there than before training.
+_UNFIT_REPLIES, _UNFIT_RATIO = 12, 3.0
 #: The good replies in a row that clear a device the first time: after failures, and after faulty sizes.
 _CLEARING_FAILED, _CLEARING_UNLIKE = 3, 20
 
@@ -45,14 +51,17 @@ class Guard:
         self._peers: dict[int, list[list[float]]] = {}
         self._is_first, self._has_peers = np.zeros(4, bool), False
         self._strikes, self._good_needed, self._good_in_a_row, self._times_named = np.zeros((4, len(names)))
+        self._replies_to_change, self._is_unfit = np.zeros((2, len(names)))
 
     @property
     def suspects(self) -> Bools:
+        """Those whose replies are scaled down or dropped."""
         return self._good_needed > 0
 
     @property
     def suspect_names(self) -> list[str]:
-        return [self._names[device] for device in np.flatnonzero(self.suspects).tolist()]
+        """Those, and the devices that the model does not fit."""
+        return [self._names[device] for device in np.flatnonzero(self.suspects + self._is_unfit).tolist()]
 
     def begin(self, sizes: Mapping[int, Mapping[int, float]]) -> None:
         """Set a round's bounds, given each replying device's sizes that show before its gradient is decoded.
@@ -72,13 +81,14 @@ class Guard:
         if math.isnan(self._sizes[_PEAK, kind, device]):
             self._sizes[_FIRST if self._is_first[kind] else _PEAK :, kind, device] = size
 
-    def judge(self, device: int, sizes: Mapping[int, float]) -> tuple[bool, dict[int, float]]:
+    def judge(self, device: int, sizes: Mapping[int, float], samples: int) -> tuple[bool, dict[int, float]]:
         """Take note of a reply's sizes. Return whether it is faulty, and what to multiply each part by."""
         if not self._enabled:
             self._good(device)
             return False, dict.fromkeys(sizes, 1.0)
         firsts, peaks, recents = self._peers[device]
-        bars = {kind: max(firsts[kind], peaks[kind]) or math.inf for kind in sizes}
+        leeway = max(_NORMAL_SAMPLES / samples, 1)
+        bars = {kind: leeway * max(firsts[kind], peaks[kind]) or math.inf for kind in sizes}
         faulty, scales = any(size > _FAULT_RATIOS[kind] * bars[kind] for kind, size in sizes.items()), {}
         for kind, size in sizes.items():
             bound = _FAULT_SHARE * recents[kind] if faulty else _CUT_RATIO * bars[kind]
@@ -89,7 +99,23 @@ class Guard:
             own[_PEAK] = max(own[_PEAK], noted)
             own[_RECENT] = max(_PEAK_FADING * own[_RECENT], size * scales[kind])
         (self._unlike if faulty and self._has_peers else self._good)(device)
+        usual_loss = max(firsts[LOSS] or peaks[LOSS], _UNFIT_RATIO * recents[LOSS])
+        self._note_fit(device, self._has_peers and not faulty and sizes[LOSS] > usual_loss > 0)
         return faulty, scales
+
+    def _note_fit(self, device: int, is_unfit: bool) -> None:
+        """A named device is cleared by as many replies that fit."""
+        name, was_unfit = self._names[device], bool(self._is_unfit[device])
+        self._replies_to_change[device] = (self._replies_to_change[device] + 1) * (is_unfit != was_unfit)
+        if self._replies_to_change[device] < _UNFIT_REPLIES:
+            return
+        self._replies_to_change[device], self._is_unfit[device] = 0, is_unfit
+        if is_unfit:
+            log.warning(
+                "%s keeps a far higher loss than the other devices. Check its sensors and labels", name
+            )
+        else:
+            log.warning("%s has recovered", name)
 
     def _good(self, device: int) -> None:
         self._strikes[device] *= _STRIKE_FADING
@@ -117,10 +143,15 @@ class Guard:
 
     def state(self) -> State:
         counts = self._strikes, self._good_needed, self._good_in_a_row, self._times_named
-        return {"sizes": self._sizes, "counts": np.array(counts)}
+        return {
+            "sizes": self._sizes,
+            "counts": np.array(counts),
+            "fit": np.array([self._replies_to_change, self._is_unfit]),
+        }
 
     def restore(self, state: State) -> None:
         self._sizes = state["sizes"].copy()
+        self._replies_to_change, self._is_unfit = state["fit"].copy()
         self._strikes, self._good_needed, self._good_in_a_row, self._times_named = state["counts"].copy()
 
 

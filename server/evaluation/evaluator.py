@@ -164,8 +164,9 @@ class Evaluator:
         if self._trainer.server_has_data:  # Its validation serves only to keep the best model.
             if every == 0 or not (self._keeps_best and is_new):
                 return False
+            cost_j = self._scoring.cost(since_s).joules
             return (
-                self.kept is not None if final else schedule.is_curve_due(self._scoring.cost(since_s).joules)
+                bool(self.kept) and schedule.is_small_part(cost_j) if final else schedule.is_curve_due(cost_j)
             )
         if final:
             return is_new or self.kept is None
@@ -207,7 +208,8 @@ class Evaluator:
         """A run whose learning has stalled first waits for the devices that are away."""
         allocation, run, targets = self._allocation, self._scenario.run, self._allocation.targets
         may_stop = run.stop_at_target or (self.last_round is None and targets.within_s >= NO_DEADLINE_S)
-        if not (may_stop and self.schedule.has_stalled(targets)):
+        score = _value(self.kept.test) if self.kept else None
+        if not (may_stop and self.schedule.has_stalled(score, self._metric, targets)):
             return None
         self._stalled_s = self._stalled_s or allocation.time_s
         until_s = targets.within_s if targets.within_s < NO_DEADLINE_S else self._stalled_s + run.patience_s
@@ -219,7 +221,7 @@ class Evaluator:
         allocation, number = self._allocation, self._allocation.observation.round
         if self.stopped == "target":
             self.kept = candidate
-        elif self.kept is None or (self._trainer.server_has_data and not self._keeps_best):
+        elif self.kept is None or (self._trainer.server_has_data and self._prefers_last(self.kept)):
             self.kept = candidate or self._scoring.candidate()
         kept = self.kept
         assert kept is not None
@@ -239,6 +241,12 @@ class Evaluator:
             allocation.observe(self._roster.connected())
         allocation.network.begin()
         self._devices.deliver(grid, kept)
+
+    def _prefers_last(self, kept: Candidate) -> bool:
+        """A last model that was too dear to validate is taken if the last validation was the best."""
+        return (
+            not self._keeps_best or self.schedule.scored_rounds <= kept.steps < self.schedule.trained_rounds
+        )
 
     def _meets(self, candidate: Candidate | None) -> bool:
         return self._is_promising(candidate) and not (candidate and self._scoring.lacking(candidate))

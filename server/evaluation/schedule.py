@@ -22,8 +22,9 @@ _FIRST_MARGIN, _MARGIN = 0.25, 0.04
 #: A gain below this share of the metric's scale is none.
 _LEAST_GAIN = 0.003
 #: Learning has stalled when the work has grown by this factor with no gain, after so many rounds. A stated
-#: target gets more patience.
-_STALL_BEST, _STALL_TARGET = (2.0, 30), (3.0, 100)
+#: target gets more patience, and more again if the score lacks only this share of the target's own shortfall.
+_STALL_BEST, _STALL_TARGET, _STALL_NEAR_TARGET = (2.0, 30), (3.0, 100), (8.0, 200)
+_NEAR = 0.05
 #: Where devices come and go, two validations may have none in common. That counts as no gain only once the
 #: work has grown by this factor since the last gain.
 _BLIND_GROWTH = 8.0
@@ -70,6 +71,9 @@ class Schedule:
         """Return whether scoring is due for the learning curve and the best model alone."""
         return self.work_j - self.scored_j >= max(_RARELY * cost_j, _LEAST_GROWTH * self.scored_j, 1e-300)
 
+    def is_small_part(self, cost_j: float) -> bool:
+        return self.work_j >= _RARELY * cost_j
+
     def is_test_due(self, cost_j: float, metric: Metric, targets: Targets) -> bool:
         """Return whether the target is plausibly met, and the last test long enough ago."""
         target, new_rounds = metric.target(targets), self.trained_rounds - self.scored_rounds
@@ -77,10 +81,7 @@ class Schedule:
             return False
         if self.trend is None:  # With no estimate, test whenever the rounds have doubled.
             return new_rounds >= max(self.scored_rounds, 16)
-        room = (
-            abs(target - metric.ceiling) if metric.ceiling is not None else min(abs(target), abs(1 - target))
-        )
-        margin = room * (_FIRST_MARGIN if self.offset is None else _MARGIN)
+        margin = _shortfall(target, metric) * (_FIRST_MARGIN if self.offset is None else _MARGIN)
         if self.trend + (self.offset or 0.0) + margin < metric.sign * target:
             return False
         waited = self.work_j - self.scored_j >= _OFTEN * math.sqrt(cost_j * self.work_j)
@@ -99,7 +100,18 @@ class Schedule:
         """Give learning a new chance: it has gained, or has more to learn from or other targets to meet."""
         self.progress, self.gained_j, self.misses = 0.0, self.work_j, 0
 
-    def has_stalled(self, targets: Targets) -> bool:
-        growth, least_rounds = _STALL_BEST if targets.best else _STALL_TARGET
+    def has_stalled(self, score: float | None, metric: Metric, targets: Targets) -> bool:
+        """`score` is the kept model's on the test, if that is known."""
+        growth, least_rounds = _STALL_BEST
+        if (target := metric.target(targets)) is not None:
+            is_near = score is not None and 0 < metric.sign * (target - score) < _NEAR * _shortfall(
+                target, metric
+            )
+            growth, least_rounds = _STALL_NEAR_TARGET if is_near else _STALL_TARGET
         has_grown = self.scored_j >= growth * self.gained_j and self.scored_rounds >= least_rounds
         return self.misses >= 2 and has_grown
+
+
+def _shortfall(target: float, metric: Metric) -> float:
+    """Return how far a target is from a perfect score. Where that is unknown, it is taken to be 0 or 1."""
+    return abs(target - metric.ceiling) if metric.ceiling is not None else min(abs(target), abs(1 - target))

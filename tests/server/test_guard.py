@@ -77,10 +77,10 @@ def test_clean_but_uneven_data_is_left_alone(tmp_path, caplog):
     assert "device-" not in caplog.text
 
 
-def judged(guard, losses, gradients):
+def judged(guard, losses, gradients, samples=32):
     """Play a round of replies, by device. Return what each gradient is multiplied by."""
     guard.begin({device: {LOSS: loss} for device, loss in losses.items()})
-    return [guard.judge(d, {LOSS: losses[d], GRADIENT: gradients[d]})[1][GRADIENT] for d in losses]
+    return [guard.judge(d, {LOSS: losses[d], GRADIENT: gradients[d]}, samples)[1][GRADIENT] for d in losses]
 
 
 def test_peers_with_nothing_left_to_learn_do_not_silence_a_device_that_has():
@@ -89,7 +89,7 @@ def test_peers_with_nothing_left_to_learn_do_not_silence_a_device_that_has():
     for _ in range(50):
         sizes = {0: 2.0, 1: 1e-6, 2: 1e-6, 3: 1e-6}
         assert judged(guard, sizes | {0: 15.0}, sizes) == [1, 1, 1, 1]
-    assert not guard.suspect_names
+    assert not guard.suspects.any()
 
 
 def test_rare_large_gradients_that_every_device_sends_soon_count_in_full():
@@ -100,6 +100,22 @@ def test_rare_large_gradients_that_every_device_sends_soon_count_in_full():
         kept += np.array(scales)[sizes > 1].tolist()
     assert np.mean(kept) > 0.85
     assert not guard.suspect_names
+
+
+def test_one_sample_of_a_rare_class_counts_in_full_from_the_start():
+    guard, common = Guard("abcd", enabled=True), dict.fromkeys(range(4), 1.0)
+    judged(guard, common, common, samples=1)
+    assert judged(guard, common | {0: 100.0}, common | {0: 40.0}, samples=1) == [1, 1, 1, 1]
+
+
+def test_a_device_that_the_model_never_fits_is_named_but_not_held_back(caplog):
+    guard, ones = Guard("abcd", enabled=True), dict.fromkeys(range(4), 1.0)
+    judged(guard, ones, ones)
+    for loss, named in ((4.0, ["c"]), (0.5, [])):
+        for _ in range(30):
+            assert judged(guard, {0: 0.4, 1: 0.5, 2: loss, 3: 0.6}, ones) == [1, 1, 1, 1]
+        assert (guard.suspect_names, guard.suspects.any()) == (named, False)
+    assert [message[:9] for message in caplog.messages] == ["c keeps a", "c has rec"]
 
 
 @pytest.mark.parametrize("faulty", [[0], [0, 4, 8]])
