@@ -65,9 +65,9 @@ class RunLoop:
             raise
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         if self._recorder:
-            self._recorder.close()
+            self._recorder.close(refused=isinstance(error, InputError))
 
     def _state(self) -> dict[str, State]:
         return self.strategy.state() | {"metric": asdict(self.strategy.allocation.metric)}

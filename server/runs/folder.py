@@ -129,6 +129,13 @@ class RunFolder:
             write_atomically(self.path / MODEL, with_checksum(tensors))
         write_atomically(self.path / SUMMARY, to_json(summary, indent=2, inf_nan_mode="null") + b"\n")
 
+    def discard(self) -> None:
+        """Take back what `begin` and the first checkpoint wrote, unless the folder holds any work."""
+        if self._log is not None and not (self._resume or self._log.size):
+            self._log.close()
+            for name in (CHECKPOINT, ROUNDS, IDENTITY, SCENARIO):
+                (self.path / name).unlink(missing_ok=True)
+
     def close(self) -> None:
         if self._log is not None:
             self._log.close()

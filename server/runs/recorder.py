@@ -111,9 +111,14 @@ class Recorder:
         self.checkpoint()
         self._write(self._folder.finish, summary, tensors)
 
-    def close(self) -> None:
-        """Give the folder up, keeping what a run that was interrupted had done since its last checkpoint."""
+    def close(self, refused: bool) -> None:
+        """Give the folder up, keeping what a run that was interrupted had done since its last checkpoint.
+
+        A new run whose input is `refused` before its first round ends leaves it free for the next try.
+        """
         try:
+            if refused:
+                self._folder.discard()
             if self._unwritten is not None:
                 with suppress(OSError):
                     self._folder.checkpoint(self._unwritten)

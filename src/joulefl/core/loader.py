@@ -25,6 +25,8 @@ from joulefl.core.tables import Table, differing, flatten, nested
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 MAX_FILE_BYTES = 10_000_000
+#: A preset states this for MNIST, and it holds for no other task.
+_GUESS = "policy.expected_samples"
 
 #: What a setting that must match a pattern should be, in words.
 _PATTERNS = {
@@ -50,13 +52,6 @@ class _Layers:
         if "devices.names" in upper:
             stale.add("devices.count")
         gone, origin = self.defaulted & stale, self.origin
-        task = [
-            upper.get(key)
-            for key in ("task.dataset", "task.factory")
-            if upper.get(key) != self.values.get(key)
-        ]
-        if any(name not in (None, "mnist", "mnist-sample") for name in task):
-            gone |= {"policy.expected_samples"} - origin.chosen  # A preset's guess is for its own task.
         if (profile := upper.get("devices.profile")) is not None:
             gone |= {key for key in self.defaulted if key.startswith("devices.") and key != "devices.count"}
             gone |= {f"devices.{name}" for name in overruled_by(profile)}
@@ -90,7 +85,11 @@ def load_scenario(
     settings = dependent_defaults(layers.values) | layers.values
     if settings.get("task.dataset", "mnist-sample") == "mnist-sample" and settings.get("task.data_dir"):
         settings["task.dataset"] = "mnist"
-    scenario, origin = validated(settings, source), layers.origin
+    origin = layers.origin
+    if _GUESS not in origin.chosen and (guess := _preset_settings(origin).get(_GUESS)):
+        is_mnist = settings.get("task.dataset", "mnist") in ("mnist", "mnist-sample")
+        settings[_GUESS] = guess if is_mnist and not settings.get("task.factory") else None
+    scenario = validated(settings, source)
     if len(_listed(settings.get("devices.profile") or ())) > len(origin.profiles):  # A file of the user's.
         supplied = {f"devices.{name}" for name in scenario.devices.model_fields_set} - settings.keys()
         origin = replace(origin, chosen=origin.chosen | supplied)
