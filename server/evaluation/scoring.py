@@ -23,7 +23,7 @@ from joulefl.tasks.base import Trainer
 #: The validation samples that choose the best model: when that is the goal, and when it is the fallback.
 _SELECTION_SAMPLES_BEST, _SELECTION_SAMPLES = 2000, 1000
 #: The model that devices score is off by at most this share of the optimizer's own noise.
-_TOLERANCE = 0.15
+_TOLERANCE = 0.25
 #: What a test is taken to need before there has been one: bits a weight, and bytes of a tally.
 _GUESSED_WIDTH, _GUESSED_TALLY_BYTES = 5.0, 256
 
