@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from joulefl.core.loader import load_scenario
-from joulefl.lab.outcome import spent
+from joulefl.lab.outcome import paired_ratio, spent
 from joulefl.lab.plot_style import COLOURS, GREY, styled, with_unit
 
 STOCK, CODEC, FIXED, JOULE, CEILING = "stock", "codec", "fixed", "joule", "centralised"
@@ -32,20 +32,15 @@ def print_tables(results: Results) -> None:
     )
     rivals = (STOCK, CODEC, FIXED)
     ratios = {
-        case: [_mean_j(rows[row]) / _mean_j(rows[JOULE]) if row in rows else None for row in rivals]
+        case: {row: paired_ratio(_by_seed(rows[row]), _by_seed(rows[JOULE])) for row in rivals if row in rows}
         for case, rows in results.items()
     }
-    whole = [row for row in ratios.values() if all(row)]
-    _print_table(
-        ["Times the energy of `joule`", *(LABELS[row] for row in rivals)],
-        [[f"`{case}`", *(f"{ratio:.2f}" if ratio else "" for ratio in row)] for case, row in ratios.items()]
-        + [
-            [
-                "Geometric mean on `shelf`",
-                *(f"{statistics.geometric_mean(c):.2f}" for c in zip(*whole, strict=True)),
-            ]
-        ],
-    )
+    lines = [[f"`{case}`", *(str(found.get(row, "")) for row in rivals)] for case, found in ratios.items()]
+    if on_shelf := [found for found in ratios.values() if STOCK in found]:
+        columns = ([found[row].value for found in on_shelf if row in found] for row in rivals)
+        means = (f"{statistics.geometric_mean(c):.2f}" if len(c) == len(on_shelf) else "" for c in columns)
+        lines.append(["Geometric mean on `shelf`", *means])
+    _print_table(["Times the energy of `joule`", *(LABELS[row] for row in rivals)], lines)
     _print_table(
         ["Task", *LABELS.values()],
         [
@@ -61,6 +56,11 @@ def _print_table(header: list[str], rows: list[list[str]]) -> None:
 
 def _joules(runs: Summaries) -> list[float]:
     return [spent(run)[1] for run in runs]
+
+
+def _by_seed(runs: Summaries) -> dict[int, float]:
+    """Every row starts at the same seed, though one may stop sooner."""
+    return dict(enumerate(_joules(runs)))
 
 
 def _mean_j(runs: Summaries) -> float:
