@@ -26,17 +26,12 @@ def _points(runs: Runs, setup: Setup, cases: Sequence[Case]) -> pd.DataFrame:
     return means.join(whole_means.add_prefix("whole_run_")).reset_index()
 
 
-def _means(table: pd.DataFrame) -> pd.DataFrame:
-    """Return the mean over the seeds of each point."""
-    return table.groupby(["label", "latency_limit_s"], sort=False).mean().reset_index()
-
-
 def _at_each_limit(label: str, settings: Settings) -> list[Case]:
     return [Case(label, {**settings, "targets.latency_s": limit_s}) for limit_s in _LIMITS_S]
 
 
 def _equal_rate(runs: Runs, setup: Setup, joint: pd.DataFrame) -> pd.DataFrame:
-    """Return equal-rate's points, at the mean clocks of the `joint` policy's, as the paper has it."""
+    """Return equal-rate's points, each at the mean clocks of the `joint` policy's run, as in the paper."""
     cases = [
         Case(
             _EQUAL_RATE,
@@ -47,8 +42,9 @@ def _equal_rate(runs: Runs, setup: Setup, joint: pd.DataFrame) -> pd.DataFrame:
                 "policy.paper.fixed_server_freq_hz": float(f"{point['whole_run_server_freq_hz']:.3g}"),
             }
             | _SELDOM,
+            point["seed"],
         )
-        for point in _means(joint).to_dict("records")
+        for point in joint.to_dict("records")
     ]
     return _points(runs, setup, cases)
 
@@ -74,7 +70,8 @@ def _below(table: pd.DataFrame, statement: str, lower: str, higher: str, column:
 
 def _draw(table: pd.DataFrame, panels: Sequence[Axes], column: str, title: str) -> None:
     """Draw the power in the steady state, the accuracy that it holds, and the power with the learning."""
-    latency, means = ("latency_s", "Mean latency", "s"), _means(table)
+    latency = ("latency_s", "Mean latency", "s")
+    means = table.groupby(["label", "latency_limit_s"], sort=False).mean().reset_index()
     heights = (
         (column, f"{title}, steady", "W"),
         ("estimate", "Accuracy, steady", ""),

@@ -42,6 +42,8 @@ class Case:
     label: str
     settings: Settings
     """What sets it apart from the other cases. These win over the user's `--set`."""
+    seed: int | None = None
+    """Its only seed, if its settings come from another run of that seed."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,9 @@ class Runs:
             log.warning("This figure sets %s itself, so --set does not change it here", key)
         first = self.scenario(setup, {}).run.seed
         seeds = range(first, first + (self.count or (setup.quick_runs if self.quick else setup.runs)))
-        planned = [(index, seed) for index in range(len(cases)) for seed in seeds]
+        planned = [
+            (index, seed) for index, case in enumerate(cases) for seed in seeds if case.seed in (None, seed)
+        ]
         scenarios = [self.scenario(setup, cases[index].settings, seed) for index, seed in planned]
         folders = [self.folder / _name(setup, scenario) for scenario in scenarios]
         distinct = dict(zip(folders, scenarios, strict=True))
