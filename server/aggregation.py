@@ -16,6 +16,7 @@ from joulefl.server.optimizer import Update, norm
 from joulefl.server.replies import Replies
 from joulefl.server.round import Uploads
 
+_HARMLESS_SHARE = 0.1
 _FAILED = {
     "non-finite": "sent a gradient that is not finite. Check its data for NaN",
     "malformed": "sent a reply that cannot be read",
@@ -39,7 +40,9 @@ def aggregate(
     """
     chosen, failures, scales = plan.devices.tolist(), dict(replies.failures), {}
     changes = _buffer_changes(replies, buffers, failures)
-    sizes = {d: {LOSS: abs(replies.good[d].loss_rms), BUFFERS: norm(own)} for d, own in changes.items()}
+    sizes = {
+        d: {LOSS: abs(replies.good[d].loss_rms), BUFFERS: _size(own, buffers)} for d, own in changes.items()
+    }
     guard.begin(sizes)
     combine, gradient = problem.scenario.optimizer.combine, np.zeros(problem.codec.weights, np.float32)
     weights = plan.weight if combine == "mean" else np.ones(len(chosen))
@@ -90,6 +93,11 @@ def aggregate(
     buffers = np.where(moved, buffers + moved / (buffer_share or 1), buffers).astype(np.float32)
     steps = float(np.average(all_steps, weights=shares * delivered))
     return uploads, Update(gradient, buffers, int(plan.batch[delivered].sum()), steps, loss / total)
+
+
+def _size(change: Vector, buffers: Vector) -> float:
+    """A change that is small beside the buffers themselves is no fault, however much smaller the last was."""
+    return max(norm(change), _HARMLESS_SHARE * norm(buffers[change != 0]))
 
 
 def _surveys(replies: dict[int, TrainReply]) -> dict[int, Survey]:

@@ -77,9 +77,9 @@ class Guard:
         heard = np.count_nonzero(~np.isnan(self._sizes[_PEAK, LOSS]))
         self._has_peers = heard > min(_LEAST_PEERS, len(self._names) - 1)
 
-    def _introduce(self, device: int, kind: int, size: float) -> None:
+    def _introduce(self, device: int, kind: int, size: float, learned: float = 1.0) -> None:
         if math.isnan(self._sizes[_PEAK, kind, device]):
-            self._sizes[_FIRST if self._is_first[kind] else _PEAK :, kind, device] = size
+            self._sizes[:, kind, device] = size * learned if self._is_first[kind] else math.nan, size, size
 
     def judge(self, device: int, sizes: Mapping[int, float], samples: int) -> tuple[bool, dict[int, float]]:
         """Take note of a reply's sizes. Return whether it is faulty, and what to multiply each part by."""
@@ -90,11 +90,14 @@ class Guard:
         leeway = max(_NORMAL_SAMPLES / samples, 1)
         bars = {kind: leeway * max(firsts[kind], peaks[kind]) or math.inf for kind in sizes}
         faulty, scales = any(size > _FAULT_RATIOS[kind] * bars[kind] for kind, size in sizes.items()), {}
+        # A kind of reply that first comes late in the run would have been larger on the untrained model.
+        learned = max(firsts[LOSS] / sizes[LOSS], 1) if sizes[LOSS] else 1
         for kind, size in sizes.items():
             bound = _FAULT_SHARE * recents[kind] if faulty else _CUT_RATIO * bars[kind]
             scales[kind] = min(bound / size, 1.0) if size else 1.0
             # A fault raises the bar only so far, but one that most devices share soon stops being one.
-            self._introduce(device, kind, noted := min(size, _FAULT_RATIOS[kind] * bars[kind]))
+            noted = min(size, _FAULT_RATIOS[kind] * bars[kind])
+            self._introduce(device, kind, noted, learned)
             own = self._sizes[:, kind, device]
             own[_PEAK] = max(own[_PEAK], noted)
             own[_RECENT] = max(_PEAK_FADING * own[_RECENT], size * scales[kind])
