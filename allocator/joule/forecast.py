@@ -8,12 +8,13 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import log_ndtr, ndtri_exp
 
 from joulefl.core.records import Floats
 
 #: What a small model usually needs, and the spread of that, in logs. A stated guess is held more firmly.
-USUAL_SAMPLES, _USUAL_SPREAD, _STATED_SPREAD = 2000.0, 1.0, 0.15
+USUAL_SAMPLES, _USUAL_SPREAD, _STATED_SPREAD = 1900.0, 0.7, 0.15
+#: The 85th percentile, in standard deviations, and how much each unit of spread slows the start.
+_IN_TIME, _SLOWER_START = 1.04, 0.3
 _LEAST_POINTS = 4
 #: The forecast's standard deviation in log samples is at least this, and this share of how far the line is
 #: extrapolated, since real curves bend.
@@ -32,14 +33,17 @@ class Belief:
         mine, theirs = self.spread**-2, other.spread**-2
         return Belief((mine * self.mean + theirs * other.mean) / (mine + theirs), (mine + theirs) ** -0.5)
 
-    def enough(self, seen: float, chance: float) -> float:
-        """Return the samples in all that suffice with this chance, given that those `seen` did not.
+    def to_plan(self, seen: float) -> float:
+        """Return the samples to spread over the time left, after those `seen`.
 
-        >>> round(Belief(math.log(100), 0.5).enough(seen=1, chance=0.5))
-        100
+        The deadline is kept for the belief's 85th percentile. Later samples are less likely to be needed, so
+        under κf³ the cheapest pace starts a little slower and rises (Lorch and Smith, 2001).
+
+        >>> round(Belief(math.log(100), 0.0).to_plan(seen=30))
+        70
         """
-        beyond = log_ndtr((self.mean - math.log(max(seen, 1e-9))) / self.spread)
-        return math.exp(min(self.mean - self.spread * ndtri_exp(beyond + math.log(1 - chance)), 100))
+        enough = math.exp(min(self.mean + _IN_TIME * self.spread, 100))
+        return (enough - seen) / (1 + _SLOWER_START * self.spread)
 
 
 def first_guess(stated: float | None) -> Belief:

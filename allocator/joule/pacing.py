@@ -5,7 +5,7 @@ is spread over the time left.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,12 +14,12 @@ from joulefl.allocator.joule import forecast
 from joulefl.core.records import Feedback, Observation, Score, State
 from joulefl.core.settings.run import NO_DEADLINE_S
 
-#: The pace suffices with this chance. It rises as the target stays unmet, so more runs than that are in time.
-_CHANCE = 0.6
 #: The share of the time allowed that is kept in reserve, and the least that work is spread over.
 _RESERVE, _LEAST_HORIZON = 0.08, 0.1
 #: At least this share of the samples seen is taken to be still to come, and at most this multiple.
-_LEAST_TO_COME, _MOST_TO_COME = 0.15, 3.0
+_LEAST_TO_COME, _MOST_TO_COME = 0.25, 3.0
+#: Training batches say nothing of what is to come once they have been this near the target, in log error.
+_NEAR = 0.1
 #: A target is out of reach if the curve puts it beyond this multiple of the samples seen.
 _OUT_OF_REACH = 100.0
 #: The best model is taken to need this many times the samples of a usual target.
@@ -74,15 +74,29 @@ def pace(problem: Problem, observation: Observation, state: State) -> Pace:
 
     elapsed_s = observation.time_s - state["began_s"]
     so_far = (seen - state["seen_at_start"]) / max(elapsed_s, targets.latency_s)
-    curve = forecast.from_curve(state["points"], state["goal"] + state["lead"], problem.curvature is not None)
+    curve = _curve(problem, guess, state)
     if curve and seen > usual and curve.mean > math.log(_OUT_OF_REACH * seen):
         return Pace(min(so_far, usual / within_s))
     if elapsed_s > (1 + 2 * _LEAST_HORIZON) * within_s:  # Haste no longer buys anything.
         return Pace(so_far)
-    to_come = (guess & curve if curve else guess).enough(seen, _CHANCE) - seen
+    if curve:  # A guess that the run has passed must not hold the curve back.
+        guess = replace(guess, mean=max(guess.mean, math.log(seen))) & curve
+    to_come = guess.to_plan(seen)
     to_come = min(max(to_come, _LEAST_TO_COME * seen), _MOST_TO_COME * max(seen, usual))
     left_s = max((1 - _RESERVE) * within_s - elapsed_s, _LEAST_HORIZON * within_s)
     return Pace(to_come / left_s, max(left_s, to_come / so_far) if so_far else left_s)
+
+
+def _curve(problem: Problem, guess: forecast.Belief, state: State) -> forecast.Belief | None:
+    """Return what the learning curve says, where it can be believed.
+
+    A model fits its training batches before it fits the test, so they can only tell that more is needed.
+    """
+    if problem.curvature is not None or problem.scenario.evaluation.source != "training":
+        return forecast.from_curve(state["points"], state["goal"] + state["lead"], problem.curvature is not None)
+    goal = state["goal"] + max(state["lead"], 0)
+    curve = forecast.from_curve(state["points"], goal) if state["least"] > goal + _NEAR else None
+    return curve if curve and curve.mean > guess.mean else None
 
 
 def update(

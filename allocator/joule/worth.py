@@ -19,7 +19,7 @@ from joulefl.core.records import Feedback, Floats, State
 
 #: The noise scale and the devices' difference before any is measured. Surveys are few and noisy, so they
 #: move these only half way, in logs.
-_USUAL_NOISE, _USUAL_DIFFERENCE = 150.0, 1.0
+_USUAL_NOISE, _USUAL_DIFFERENCE = 110.0, 1.0
 #: The usual values count as a survey whose batches held this much signal. Tiny batches hold less.
 _USUAL_SIGNAL = 0.08
 #: What is measured is kept within this factor of the usual.
@@ -32,8 +32,9 @@ _MOST_LOCAL_GAIN = 9.0
 _LOCAL_LOSS = 0.4
 #: What each further local step loses where the devices differ as much as is usual.
 _DRIFT_LOSS = 0.15
-#: A round that rests on one device follows its data alone, so the devices' difference counts this much more.
-_LONE_LOSS = 3.0
+#: Devices take turns and momentum spans several rounds, which leaves this share of their difference. But a
+#: round that rests on one device follows its data alone, and the difference counts this many times more.
+_IN_TURN, _LONE_LOSS = 0.5, 3.5
 #: The codec's squared error at 1 bit, over the squared norm: on a gradient, and on a change of the weights.
 _USUAL_ERRORS = (0.1, 0.55)
 #: Orthogonalising raises the codec's noise with the faint directions, so a gradient's floor is this many
@@ -63,7 +64,7 @@ class Traits:
         squares, local = weights * weights, steps > 1
         gain = (1 + (steps - 1) / _MOST_LOCAL_GAIN) / steps
         lone = squares.sum(axis=-1)
-        disagreement = self.difference * np.maximum(lone - 1 / fleet, 0) * (1 + _LONE_LOSS * lone * lone)
+        disagreement = self.difference * np.maximum(lone - 1 / fleet, 0) * (_IN_TURN + _LONE_LOSS * lone**3)
         noise = gain * (1 + disagreement) + self.noise_scale * (squares / samples).sum(axis=-1)
         shapes = weights * error_shape(bits)
         error = self.coding_errors[1 * local] * shapes.sum(axis=-1)

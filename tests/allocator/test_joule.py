@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.integrate import quad
 from scipy.optimize import minimize_scalar
 from small_runs import LMS, run
 
@@ -237,10 +238,12 @@ def test_the_forecast_recovers_an_exact_power_law():
     assert math.exp(belief.mean) == pytest.approx(5000)
 
 
-@pytest.mark.parametrize("seen", [10, 300, 1e5])
-def test_enough_is_a_quantile_of_the_belief_beyond_what_was_seen(seen):
-    beyond = stats.truncnorm((math.log(seen) - 5) / 0.7, math.inf, 5, 0.7)
-    assert forecast.Belief(5, 0.7).enough(seen, 0.8) == pytest.approx(math.exp(beyond.ppf(0.8)))
+@pytest.mark.parametrize("spread", [0.15, 0.4, 0.7])
+def test_the_first_pace_is_the_cheapest_that_is_in_time_85_times_in_100(spread):
+    """The least ∫ S·pace² over the samples has pace ∝ S^(−1/3), where S is the chance of needing a sample."""
+    need = stats.lognorm(spread, scale=1000)
+    exact, _ = quad(lambda samples: need.sf(samples) ** (1 / 3), 0, need.ppf(0.85))
+    assert forecast.Belief(math.log(1000), spread).to_plan(0) == pytest.approx(exact, rel=0.05)
 
 
 @pytest.mark.parametrize("policy", ["joule", "fixed", "oort"])
