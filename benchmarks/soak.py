@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
+import torch
 from safetensors.torch import load_file
 from throttle import Link
 
@@ -136,11 +137,13 @@ class Soak:
             model.load_state_dict(load_file(folder / f"{name}.model"))
             stations.log_readings(folder / "later", device + len(NAMES), 5000)
             data = stations.Readings(folder / "later")
-            scores.append(f"{stations.accuracy(model(data.inputs), data.labels):.3f}")
+            nearest = -torch.cdist(data.inputs, torch.from_numpy(stations.CENTRES).float())
+            scores.append([stations.accuracy(each, data.labels) for each in (model(data.inputs), nearest)])
+        learned, best = torch.tensor(scores).mean(0)
         print(
             f"\nIt stopped ({summary['stopped']}) after {summary['rounds']} rounds and "
             f"{time.monotonic() - self.began_s:.0f} s, with a test score of {summary['test_accuracy']:.3f}. "
-            f"On new readings the devices' copies score {', '.join(scores)}."
+            f"On new readings the devices' copies score {learned:.3f}, and the best possible rule {best:.3f}."
         )
 
 

@@ -170,8 +170,7 @@ def test_compose_trains_survives_faults_resumes_and_feeds_the_dashboard(project)
         _, *processes = call("docker", "top", container["Id"], "-o", "pid,uid,comm").splitlines()
         users = [row.split()[1] for row in processes if row.split()[2] in ("joulefl", "prometheus")]
         assert set(users) - {"0"}, processes
-    queries_of_lms = [query for query in QUERIES if "msd" in query]
-    for query in set(QUERIES) - set(queries_of_lms):
+    for query in QUERIES:
         eventually(lambda query=query: project.query(query), query)
 
     # A killed client is missed, the run goes on, and the client comes back.
@@ -211,5 +210,4 @@ def test_compose_trains_survives_faults_resumes_and_feeds_the_dashboard(project)
     assert project.wait_for_the_end() == [0] * 3
     assert {line["online"] for line in project.rounds("run-0002")} == {2}
     assert {path.stat().st_uid for path in project.folder.glob("runs/**/*")} == {os.getuid()}
-    for query in queries_of_lms:
-        assert project.query(f"last_over_time({query}[5m])")
+    assert project.query("last_over_time(joulefl_msd_decibels[5m])")

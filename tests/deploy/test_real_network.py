@@ -1,6 +1,7 @@
 """`network.real` with a process for the server and for each device."""
 
 import shutil
+import signal
 import socket
 import sys
 import time
@@ -125,6 +126,22 @@ def test_a_target_is_reached_only_with_every_device_and_each_keeps_the_model(tmp
         finished = [(site.out / name).read_bytes() for name in (SUMMARY, MODEL)]
         site.server(*again).ends(0)
         assert [(site.out / name).read_bytes() for name in (SUMMARY, MODEL)] == finished
+
+
+@pytest.mark.slow
+def test_a_deadline_that_an_outage_overran_still_ends_with_a_tested_model_on_each_device(tmp_path):
+    with Stations(tmp_path, targets={"within_s": 5.0}, run={"stop_at_target": False}) as site:
+        server, clients = site.server(), [site.station(n, "--save-model", f"{n}.model") for n in site.names]
+        site.next_round(after=0)
+        server.send_signal(signal.SIGSTOP)
+        time.sleep(5)
+        server.send_signal(signal.SIGCONT)
+        for process in (server, *clients):
+            process.ends(0)
+    summary = read_summary(site.out)
+    assert (summary["stopped"], summary["coverage"]) == ("time", 1)
+    for name in site.names:
+        assert (tmp_path / f"{name}.model").exists()
 
 
 @pytest.mark.slow
