@@ -100,11 +100,12 @@ def test_any_value_is_refused_clearly_or_survives_storing(tmp_path_factory, key,
 
 
 def test_a_file_as_windows_saves_it_and_people_type_it(tmp_path):
-    text = '[Devices]\r\nCount = 4\r\n\r\n[task]\r\ndataset = "Fashion_MNIST"\r\ndata-dir = "data"\r\n'
+    text = '[Devices]\r\nCount = 4\r\nharvest_w = "0.25"\r\n\r\n'
+    text += '[task]\r\ndataset = "Fashion_MNIST"\r\ndata-dir = "data"\r\n'
     (tmp_path / "s.toml").write_bytes(text.encode("utf-8-sig"))
     scenario = load_scenario(tmp_path / "s.toml")
     assert (scenario.devices.count, scenario.task.dataset) == (4, "fashion-mnist")
-    assert scenario.task.data_dir == str(tmp_path / "data")
+    assert (scenario.task.data_dir, scenario.devices.harvest_w) == (str(tmp_path / "data"), (0.25,))
 
 
 @pytest.mark.parametrize(

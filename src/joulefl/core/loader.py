@@ -202,6 +202,8 @@ def _anchored(key: str, folder: Path, value: Any) -> Any:
     """Start a path at the file that names it. In an override, it starts at the working folder."""
     if not isinstance(value, str) or not (key in PATH_KEYS or (key in IMPORT_KEYS and ".py:" in value)):
         return value
+    if key == "devices.harvest_w" and isinstance(parse_value(value), int | float):
+        return parse_value(value)  # A number in quotes.
     path = folder / user_path(value)
     if re.search(r"[\b\t\n\f\r]", value) or (os.sep == "/" and "\\" in value and not path.exists()):
         # TOML reads the \t of "logs\trace.csv" as a tab.
