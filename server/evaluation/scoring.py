@@ -226,7 +226,10 @@ class DeviceScoring(Scoring):
             self._note_cost(exchange)
         exchange = among(exchange, allocation.affordable(exchange, reserves=0 if final else 1))
         devices = exchange.plan.devices
-        if not len(devices) or allocation.exceeded(allocation.quote(exchange) * (1 if final else 2)):
+        # On a real network a stall can use up what was set aside. The run must still end with its result.
+        is_owed = final and allocation.network.is_real
+        too_dear = len(devices) and allocation.exceeded(allocation.quote(exchange) * (1 if final else 2))
+        if not len(devices) or (too_dear and not is_owed):
             return {}
         sent: dict[int, tuple[ModelRequest, Transfer]] = {}
         for device, freq_hz, validation, test in zip(
