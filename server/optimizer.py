@@ -111,7 +111,8 @@ def _muon(settings: Optimizer, shaping: Shaping) -> list[Transform]:
     def step(vector: Vector, context: Context) -> Vector:
         is_local, memory = context.update.steps > 1, context.memory
         if memory.get("is_local") != is_local:  # The first moment holds gradients or changes, never both.
-            context.moments[0], memory["is_local"], memory["first_weight"] = 0, is_local, 0.0
+            context.moments[0], memory["is_local"] = 0, is_local
+            memory["first_weight"] = float(context.steps > 0)  # Left uncorrected, it warms up again.
         for link in [_nesterov] if is_local else links:
             vector = link(vector, context)
         return vector

@@ -31,6 +31,8 @@ _ROOM = 3.0
 _SURVEY_GROWTH, _MOST_SURVEY_GAP = 1.6, 50
 #: What the usual energy of a round keeps of itself in each, in logs.
 _ENERGY_MEMORY = 0.7
+#: Going from one step to local steps, or back, loses the momentum. It counts as this share of the energy.
+_SWITCH_LOSS = 0.1
 #: A hot board's joules count this many times.
 _HOT_PRICE = 4.0
 #: No device's joules count more than this many times another's usual ones, or less.
@@ -162,11 +164,13 @@ class Joule(Policy):
         link, speed = rate_bps / _middle(rate_bps), speed / _middle(speed)
         # Time that a device spends on the air must be made up for by faster clocks.
         late = (observation.delay_s[devices] + problem.payload_bits(bits) / rate_bps) / state["latency_s"]
-        costs = prices / np.minimum(speed, 1) / np.minimum(link, 1) * (1 + late) ** 3
+        costs = (1 + late) ** 3 / np.minimum(speed, 1) / np.minimum(link, 1)
         seed = problem.scenario.run.seed
         costs = costs * (1 + rng.generator(seed, "turns", observation.round).random(len(devices)))
         owed, own = state["owed"][devices], self._shares[devices]
-        order = shares.by_claim(owed, state["waited"][devices] + 1, own, costs, count)[:MOST_DEVICES]
+        # A battery that lags must last to the end, however many turns its device is owed.
+        turns = shares.turns_owed(owed, state["waited"][devices] + 1, own, count) / prices
+        order = shares.by_claim(turns, costs)[:MOST_DEVICES]
         work = speed / np.sqrt(np.maximum(prices, 1))
         return LineUp(devices[order], own[order], owed[order], work[order], np.minimum(1.5 * link[order], 1))
 
@@ -210,6 +214,9 @@ class Joule(Policy):
         elif aims.pace.samples_per_s:
             behind = np.maximum(state["Y"] + np.log(aims.pace.samples_per_s * lasts_s / samples), 0)
             objective += huber(_MOST_Y, behind)
+        if state["rounds"] > 1:
+            was_local = self._ladders.values(state["place"])[2] > 1
+            objective += _V * _SWITCH_LOSS * ((plans.steps[:, 0] > 1) != was_local)
         if state["round_j"]:  # Joules add up, and their logarithm alone would favour a few dear rounds.
             objective += _V * huber(1.0, np.log((worked_j + shared_j) / state["round_j"]))
         return objective + _V * np.log(energy_j / samples)

@@ -19,14 +19,18 @@ _REPAID = 0.25
 _PATIENT_TURNS = 2.0
 
 
-def by_claim(owed: Floats, waited: Floats, shares: Floats, costs: Floats, count: float) -> Ints:
-    """Return the order in which to take devices, if a round takes about `count`.
+def turns_owed(owed: Floats, waited: Floats, shares: Floats, count: float) -> Floats:
+    """Return what each device is owed, in turns of a round that takes about `count` devices."""
+    return count * np.maximum(owed - owed.min(), shares * waited)
+
+
+def by_claim(turns: Floats, costs: Floats) -> Ints:
+    """Return the order in which to take devices that are owed so many turns.
 
     A device gets turns in proportion to share / √cost, which gives the least variance for the cost. Once it
     is owed a few turns its claim grows exponentially, so that no cost keeps it out.
     """
-    turns = count * np.maximum(owed - owed.min(), shares * waited) + 1e-300
-    claims = np.log(turns / np.sqrt(costs)) + 2 * np.maximum(turns - _PATIENT_TURNS, 0)
+    claims = np.log(turns / np.sqrt(costs) + 1e-300) + 2 * np.maximum(turns - _PATIENT_TURNS, 0)
     return np.argsort(-claims, kind="stable")
 
 

@@ -27,11 +27,11 @@ _WIDEST = 30.0
 #: The share of what was measured that outlasts the next measurement.
 _MEMORY = 0.8
 #: However many local steps a round has, it teaches at most this many rounds of one step.
-_MOST_LOCAL_GAIN = 9.0
+_MOST_LOCAL_GAIN = 16.0
 #: What is lost by orthogonalising each device's gradients before they are averaged, and not after.
 _LOCAL_LOSS = 0.4
 #: What each further local step loses where the devices differ as much as is usual.
-_DRIFT_LOSS = 0.15
+_DRIFT_LOSS = 0.5
 #: Devices take turns and momentum spans several rounds, which leaves this share of their difference. But a
 #: round that rests on one device follows its data alone, and the difference counts this many times more.
 _IN_TURN, _LONE_LOSS = 0.5, 3.5
@@ -52,6 +52,8 @@ class Traits:
     """s: the batch at which the gradient's sampling noise is as large as the gradient."""
     difference: float
     """h: the variance of the devices' exact gradients, over the squared norm of their mean."""
+    least_difference: float
+    """The least h so far. h grows as the mean gradient vanishes, even where the devices are nearly alike."""
     loss_spread: float
     """The variance of the logarithm of the devices' losses."""
     coding_errors: Floats
@@ -70,7 +72,8 @@ class Traits:
         error = self.coding_errors[1 * local] * shapes.sum(axis=-1)
         # Local steps head for each device's own minimum, and are as long where little is left to learn
         # as where much is.
-        drift = _LOCAL_LOSS + (steps - 1) * (self.loss_spread**2 / 2 + _DRIFT_LOSS * self.difference**4)
+        unlike = self.difference * min(self.difference, self.least_difference)
+        drift = _LOCAL_LOSS + (steps - 1) * (self.loss_spread**2 / 2 + _DRIFT_LOSS * unlike**3)
         floor = _GRADIENT_FLOOR * np.sqrt(self.coding_errors[0] * (weights * shapes).sum(axis=-1))
         noise = np.where(local, noise * (1 + drift + _CHANGE_LOSS * error), noise * (1 + error) + floor)
         stale = np.minimum(fleet / (weights > 0).sum(axis=-1), _MOST_STALE)
@@ -83,7 +86,8 @@ def error_shape(bits: Any) -> Any:
 
 
 def start() -> State:
-    return {"gradient_parts": np.zeros(3), "loss_spread": 0.0, "coding_errors": np.array(_USUAL_ERRORS)}
+    differences = {"least_difference": _WIDEST, "loss_spread": 0.0}
+    return differences | {"gradient_parts": np.zeros(3), "coding_errors": np.array(_USUAL_ERRORS)}
 
 
 def traits(state: State) -> Traits:
@@ -95,7 +99,7 @@ def traits(state: State) -> Traits:
         return usual * min(max(ratio, 1 / _WIDEST), _WIDEST) ** 0.5
 
     noise_scale, difference = half_way(noise, _USUAL_NOISE), half_way(difference, _USUAL_DIFFERENCE)
-    return Traits(noise_scale, difference, state["loss_spread"], state["coding_errors"])
+    return Traits(noise_scale, difference, state["least_difference"], state["loss_spread"], state["coding_errors"])
 
 
 def gradient_parts(sketches: Floats, batch: Floats) -> Floats:
@@ -124,6 +128,7 @@ def update(batch: Floats, bits: Floats, local: bool, feedback: Feedback, state: 
             new["gradient_parts"] = (
                 _MEMORY * state["gradient_parts"] + gradient_parts(sketches, batch[slots]) / size
             )
+            new["least_difference"] = min(state["least_difference"], traits(new).difference)
         errors = np.array([survey.coding_error for survey in feedback.surveys.values()]) / error_shape(
             bits[slots]
         )
