@@ -53,10 +53,10 @@ def commands(scratch: Path) -> Rows:
     """Each feature on a small model and on a large one. A command includes its start-up."""
     large = RESNET | {"devices.count": 2, "run.rounds": 2}
     small = task_settings("air", 12) | {"run.rounds": 20}
-    columns = [dict(_features(scratch / name, each)) for name, each in (("air", small), ("resnet", large))]
     yield "Work", "`air`: 12 devices, 20 rounds", "ResNet-18: 2 devices, 2 rounds"
-    for label in columns[0]:
-        yield label, *(duration(column[label]) for column in columns)
+    columns = _features(scratch / "air", small), _features(scratch / "resnet", large)
+    for (label, small_s), (_, large_s) in zip(*columns, strict=True):
+        yield label, duration(small_s), duration(large_s)
 
 
 def _features(folder: Path, settings: dict[str, Any]) -> Iterable[tuple[str, float]]:
@@ -73,8 +73,9 @@ def _features(folder: Path, settings: dict[str, Any]) -> Iterable[tuple[str, flo
     compare = "compare", *scenario, "--policies=joule,fixed", "--seeds=1", f"--out={folder / 'compare'}"
     yield "`compare`: 2 policies, 1 seed", command_s(*compare, "--jobs=1")
     yield "The same again, with its runs kept", command_s(*compare)
-    search = "--policy=fixed", "--trials=2", "--seeds=1", f"--out={folder / 'tune'}"
-    yield "`tune`: 2 trials, 1 seed", command_s("tune", *scenario, *search)
+    search = "--policy=fedavg", "--trials=1", "--seeds=1", f"--out={folder / 'tune'}"
+    held = "--set=task.local_steps=1", "--set=targets.accuracy=0.01"  # So that the trial reaches it.
+    yield "`tune`: 1 trial, 1 seed", command_s("tune", *scenario, *held, *search)
 
 
 def _options(settings: dict[str, Any]) -> list[str]:

@@ -4,12 +4,14 @@ A sample's side follows from its content, so rows may be added, dropped or reord
 where it is augmented at random, or scaled by the statistics of all the rows. Then the side follows from the
 sample's position, which holds as long as new rows come last. So it does for overlapping windows of a series.
 They are held out in runs, since a model that has trained on a window's neighbours has all but seen it.
+So is a dataset that is too slow to read whole.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,8 @@ _COLUMNS = 64
 _NEIGHBOURS = 8
 #: The first n windows of a series make this many times the cube root of n runs.
 _RUNS = 8
+#: A dataset is too slow to read whole if it has more than so many rows, and each takes longer than this.
+_FEW_ROWS, _SLOW_READ_S = 64, 0.1
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def hold_out(parts: Sequence[Part], rule: str, key: int) -> Holdings:
 
 def _sides(samples: Part) -> Ints:
     """Return a number below `_ONE_IN` for each sample. Each ten samples that are alike get one of each."""
-    if _overlap(samples.data, len(samples)):
+    if _is_slow(samples.data, len(samples)) or _overlap(samples.data, len(samples)):
         return 3 * (_RUNS * np.cbrt(np.arange(len(samples)) + 0.5)).astype(np.int64) % _ONE_IN
     keys = np.zeros(len(samples), np.uint64)
     tables = _tables(samples.data) if len(samples) else []
@@ -63,6 +67,17 @@ def _sides(samples: Part) -> Ints:
     earlier_alike[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
     tens, places = np.divmod(earlier_alike, _ONE_IN)
     return (3 * places + (_mixed(keys + tens.astype(np.uint64)) >> np.uint64(32)).astype(np.int64)) % _ONE_IN
+
+
+def _is_slow(data: Any, rows: int) -> bool:
+    """One quick read decides, since a cold cache or a busy machine can only make a read slower."""
+
+    def read_s(index: int) -> float:
+        began_s = monotonic()
+        data[index]
+        return monotonic() - began_s
+
+    return rows > _FEW_ROWS and all(read_s(index) > _SLOW_READ_S for index in range(5))
 
 
 def _overlap(data: Any, rows: int) -> bool:
