@@ -3,7 +3,6 @@
 import logging
 from dataclasses import asdict
 
-import numpy as np
 from flwr.serverapp import Grid
 
 from joulefl.core.records import Score, State
@@ -12,6 +11,7 @@ from joulefl.server.downlink import Downlink
 from joulefl.server.evaluation.estimate import Estimator, finite
 from joulefl.server.evaluation.schedule import Schedule
 from joulefl.server.evaluation.scoring import Candidate, DeviceScoring, Scoring, ServerScoring
+from joulefl.server.evaluation.selection import Selection
 from joulefl.server.model import GlobalModel
 from joulefl.server.roster import Roster
 from joulefl.server.round import Allocation, Quote, Scores, Uploads
@@ -53,11 +53,15 @@ class Evaluator:
         )
         self.last_round = self._scenario.run.rounds
         self.stopped: str | None = None
-        self.kept: Candidate | None = None
-        """The best model so far. Once the run has stopped, its result."""
+        self._selection = Selection(self._scoring, training.guard, self._metric.sign)
         self._pending: Candidate | None = None
         """A model that some devices have yet to score. Training goes on meanwhile."""
         self._empty_rounds, self._stalled_s = 0, 0.0
+
+    @property
+    def kept(self) -> Candidate | None:
+        """The best model so far. Once the run has stopped, its result."""
+        return self._selection.kept
 
     @property
     def resting(self) -> bool:
@@ -184,25 +188,12 @@ class Evaluator:
         return self._scenario.run.stop_at_target and not self._scenario.changes
 
     def _keep_better(self, candidate: Candidate) -> None:
-        """Two models are compared on the devices that scored both, apart from those named as faulty."""
-        kept, sign = self.kept, self._metric.sign
-        trusted = candidate.validations.keys() - set(np.flatnonzero(self._training.guard.suspects).tolist())
-        score, gain = self._scoring.validation(candidate, trusted), None
-        replaces = bool(candidate.validation or candidate.tests)
-        if kept is not None:
-            both = trusted & kept.validations.keys()
-            new, old = (self._scoring.validation(each, both) for each in (candidate, kept))
-            gain = None if new is None or old is None else sign * (new - old)
-            knows_more = len(trusted - both) > len(kept.validations.keys() - candidate.validations.keys())
-            if self._keeps_best and old is not None and not knows_more:
-                replaces = gain is not None and gain >= 0
-        if replaces:
-            self.kept = candidate
-        if score is not None and kept is None:
-            self.schedule.start_again()
-        if score is not None:
-            scale = max(abs(self._metric.ceiling or 0.0), abs(score))
-            self.schedule.validated(gain and gain * replaces, scale, trusted)
+        is_first, trusted = self.kept is None, self._selection.trusted(candidate)
+        gain = self._selection.offer(candidate, by_merit=self._keeps_best)
+        if (score := self._scoring.validation(candidate, trusted)) is not None:
+            if is_first:
+                self.schedule.start_again()
+            self.schedule.validated(gain, max(abs(self._metric.ceiling or 0.0), abs(score)), trusted)
 
     def _plateau(self) -> str | None:
         """A run whose learning has stalled first waits for the devices that are away."""
@@ -218,29 +209,33 @@ class Evaluator:
 
     def _finish(self, grid: Grid, candidate: Candidate | None) -> None:
         """Settle which model the run keeps, complete its test, and leave it on the devices that want it."""
-        allocation, number = self._allocation, self._allocation.observation.round
-        if self.stopped == "target":
-            self.kept = candidate
-        elif self.kept is None or (self._trainer.server_has_data and self._prefers_last(self.kept)):
-            self.kept = candidate or self._scoring.candidate()
-        kept = self.kept
-        assert kept is not None
-        if self._trainer.server_has_data and not self._meets(kept):  # Only a miss is cut short.
-            kept.test = finite(self._trainer.test(kept.values, number, None))
-        for _ in range(_MOST_LOOKS if self.stopped != "target" else 0):
-            lacking = set(self._scoring.lacking(kept)) & self._roster.nodes.keys()
+        selection, kept, on_server = self._selection, self.kept, self._trainer.server_has_data
+        if self.stopped == "target" or kept is None or (on_server and self._prefers_last(kept)):
+            kept = selection.kept = candidate or self._scoring.candidate()
+        if on_server and not self._meets(kept):  # Only a miss is cut short.
+            kept.test = finite(self._trainer.test(kept.values, self._allocation.observation.round, None))
+        elif self.stopped != "target":
+            self._complete_test(grid, kept)
+            if not self._meets(kept):
+                selection.settle()
+        self._allocation.network.begin()
+        self._devices.deliver(grid, self.kept or kept)
+
+    def _complete_test(self, grid: Grid, candidate: Candidate) -> None:
+        """Ask the devices that have yet to test a model, and wait for emulated ones that are out of reach."""
+        allocation = self._allocation
+        for _ in range(_MOST_LOOKS):
+            lacking = set(self._scoring.lacking(candidate)) & self._roster.nodes.keys()
             away = lacking - set(allocation.problem.admitted(allocation.observation).tolist())
             if lacking - away:
                 allocation.network.begin()
-                self._scoring.score(grid, kept, 0.0, final=True)
+                self._scoring.score(grid, candidate, 0.0, final=True)
             pause_s = self._scenario.channel.online_spell_s / 8
             pause = Quote(pause_s, pause_s * allocation.problem.idle_power_w)
             if not away or allocation.network.is_real or allocation.exceeded(pause):
                 break
             allocation.wait(pause_s)
             allocation.observe(self._roster.connected())
-        allocation.network.begin()
-        self._devices.deliver(grid, kept)
 
     def _prefers_last(self, kept: Candidate) -> bool:
         """A last model that was too dear to validate is taken if the last validation was the best."""
@@ -295,9 +290,8 @@ class Evaluator:
             "stalled_s": self._stalled_s,
         }
         own |= {"schedule": asdict(self.schedule), "cost": cost and asdict(cost)}
-        candidates = {"kept": self.kept, "pending": self._pending}
-        stored = {name: candidate.state() for name, candidate in candidates.items() if candidate}
-        return stored | {"evaluator": own | self.estimator.state()}
+        pending = {"pending": self._pending.state()} if self._pending else {}
+        return self._selection.state() | pending | {"evaluator": own | self.estimator.state()}
 
     def restore(self, states: dict[str, State]) -> None:
         own = states["evaluator"]
@@ -310,9 +304,8 @@ class Evaluator:
             Schedule(**own["schedule"]),
             own["cost"] and Quote(**own["cost"]),
         )
-        self.kept, self._pending = (
-            Candidate.restored(states[n]) if n in states else None for n in ("kept", "pending")
-        )
+        self._selection.restore(states)
+        self._pending = Candidate.restored(states["pending"]) if "pending" in states else None
         if self.kept and self._pending and self.kept.round == self._pending.round:
             self._pending = self.kept
         self.estimator.restore(own)

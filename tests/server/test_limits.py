@@ -77,6 +77,16 @@ def test_flat_batteries_end_the_run_and_still_pay_for_its_test(policy, tmp_path)
     assert all(device["samples"] for device in summary["devices"].values())
 
 
+def test_the_kept_model_still_suits_a_device_whose_battery_ran_out_early(tmp_path):
+    overrides = {"devices.idle_power_w": 0.0, "devices.battery_j": [0.4, 5, 5, 5], "policy.name": "fixed"}
+    settings = blobs.settings(tmp_path, "one_class_each") | overrides | {"policy.plan.batch": 16}
+    result = joulefl.run("shelf", overrides=settings)
+    covered = [line["validation"] for line in result.rounds if line["test_coverage"] == 1]
+    assert any(0 < (line["test_coverage"] or 1) < 1 for line in result.rounds)
+    assert result.summary["validation"] == max(covered)
+    assert result.summary["devices"]["device-1"]["score"] > 0.7
+
+
 def test_a_file_of_income_repeats_and_fills_a_battery_no_further_than_its_capacity(tmp_path):
     (tmp_path / "sun.csv").write_text("time_s,device-1,device-2\n0,0,1\n10,2,1\n")
     settings = {"count": 2, "battery_j": [1000, 30], "harvest_w": str(tmp_path / "sun.csv")}
