@@ -132,8 +132,10 @@ def ceiling(case: str, options: argparse.Namespace) -> dict[str, Any]:
     return json.loads(path.read_text())
 
 
-def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_options(
+    arguments: Sequence[str] | None = None, description: str | None = __doc__
+) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}; by default all"
     )
