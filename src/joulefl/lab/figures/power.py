@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from joulefl.lab.figures.accuracy import ACCURACY_TOLERANCE, RIS, cnn_setup
 from joulefl.lab.figures.figure import STEADY_SHARE, Claim, PaperFigure, curves, last_part, plot
 from joulefl.lab.figures.runs import Case, Runs, Settings, Setup
-from joulefl.lab.plot_style import LIMIT, quantity
+from joulefl.lab.plot_style import LIMIT, policy_colours, quantity
 
 _LIMITS_S = (0.04, 0.05, 0.08)
 _JOINT, _EQUAL_RATE = "Algorithm 2", "equal-rate"
@@ -83,7 +83,7 @@ def _draw(table: pd.DataFrame, panels: Sequence[Axes], column: str, title: str) 
         axes.locator_params(axis="x", nbins=4)
     for target in means["target"].unique():
         panels[1].axhline(target, **LIMIT)
-    panels[0].figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    panels[0].figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
 
 
 def _baselines_table(runs: Runs, setup: Setup) -> pd.DataFrame:
@@ -97,6 +97,9 @@ def _baselines_table(runs: Runs, setup: Setup) -> pd.DataFrame:
 
 
 def _draw_baselines(table: pd.DataFrame, panels: Sequence[Axes]) -> None:
+    colours = policy_colours(table["label"].replace(_JOINT, "paper"))
+    for axes in panels:
+        axes.set_prop_cycle(color=list(colours.values()))
     _draw(table, panels, "power_w", "Total power")
 
 
