@@ -84,7 +84,6 @@ class Joule(Policy):
             "owed": zeros,
             "waited": zeros,
             "place": self._ladders.place_of(None),
-            "rounds": 0,
             "surveyed": 0,
         }
         own |= {"trained_s": 0.0, "round_j": 0.0, "latency_s": self.problem.scenario.targets.latency_s}
@@ -236,7 +235,7 @@ class Joule(Policy):
             )
             new |= worth.update(decision.batch, decision.bits, bool(steps > 1), feedback, state)
             owed = shares.after_round(state["owed"], self._shares, devices, weights)
-            new |= {"owed": owed, "F": float(owed.max()), "rounds": state["rounds"] + 1}
+            new |= {"owed": owed, "F": float(owed.max())}
             new["surveyed"] = new["rounds"] if decision.survey else state["surveyed"]
             if not state["resting"]:
                 round_j = problem.bill(observation, decision).energy_j

@@ -24,6 +24,9 @@ _USUAL_NOISE, _USUAL_DIFFERENCE = 110.0, 1.0
 _USUAL_SIGNAL = 0.08
 #: What is measured is kept within this factor of the usual.
 _WIDEST = 30.0
+#: Late in a run the mean gradient is mostly the echo of earlier noisy steps, which surveys take for signal.
+#: So both grow as √(1 + rounds / this), up to the second number: long runs end on larger, quieter rounds.
+_GROWTH_ROUNDS, _MOST_GROWTH = 40, 10.0
 #: The share of what was measured that outlasts the next measurement.
 _MEMORY = 0.8
 #: However many local steps a round has, it teaches at most this many rounds of one step.
@@ -54,6 +57,8 @@ class Traits:
     """h: the variance of the devices' exact gradients, over the squared norm of their mean."""
     least_difference: float
     """The least h so far. h grows as the mean gradient vanishes, even where the devices are nearly alike."""
+    growth: float
+    """What the run's length has multiplied s and h by."""
     loss_spread: float
     """The variance of the logarithm of the devices' losses."""
     coding_errors: Floats
@@ -66,8 +71,9 @@ class Traits:
         squares, local = weights * weights, steps > 1
         gain = (1 + (steps - 1) / _MOST_LOCAL_GAIN) / steps
         lone = squares.sum(axis=-1)
-        disagreement = self.difference * np.maximum(lone - 1 / fleet, 0) * (_IN_TURN + _LONE_LOSS * lone**3)
-        noise = gain * (1 + disagreement) + self.noise_scale * (squares / samples).sum(axis=-1)
+        noise_scale, difference = self.growth * self.noise_scale, self.growth * self.difference
+        disagreement = difference * np.maximum(lone - 1 / fleet, 0) * (_IN_TURN + _LONE_LOSS * lone**3)
+        noise = gain * (1 + disagreement) + noise_scale * (squares / samples).sum(axis=-1)
         shapes = weights * error_shape(bits)
         error = self.coding_errors[1 * local] * shapes.sum(axis=-1)
         # Local steps head for each device's own minimum, and are as long where little is left to learn
@@ -77,7 +83,7 @@ class Traits:
         floor = _GRADIENT_FLOOR * np.sqrt(self.coding_errors[0] * (weights * shapes).sum(axis=-1))
         noise = np.where(local, noise * (1 + drift + _CHANGE_LOSS * error), noise * (1 + error) + floor)
         stale = np.minimum(fleet / (weights > 0).sum(axis=-1), _MOST_STALE)
-        return self.noise_scale / (noise * (1 + _DOWNLINK_LOSS * stale * error_shape(down_bits)))
+        return noise_scale / (noise * (1 + _DOWNLINK_LOSS * stale * error_shape(down_bits)))
 
 
 def error_shape(bits: Any) -> Any:
@@ -87,7 +93,7 @@ def error_shape(bits: Any) -> Any:
 
 def start() -> State:
     differences = {"least_difference": _WIDEST, "loss_spread": 0.0}
-    return differences | {"gradient_parts": np.zeros(3), "coding_errors": np.array(_USUAL_ERRORS)}
+    return differences | {"rounds": 0, "gradient_parts": np.zeros(3), "coding_errors": np.array(_USUAL_ERRORS)}
 
 
 def traits(state: State) -> Traits:
@@ -98,8 +104,9 @@ def traits(state: State) -> Traits:
         ratio = part / signal / usual if signal > 0 else _WIDEST if part > 0 else 1
         return usual * min(max(ratio, 1 / _WIDEST), _WIDEST) ** 0.5
 
+    growth = min((1 + state["rounds"] / _GROWTH_ROUNDS) ** 0.5, _MOST_GROWTH)
     noise_scale, difference = half_way(noise, _USUAL_NOISE), half_way(difference, _USUAL_DIFFERENCE)
-    return Traits(noise_scale, difference, state["least_difference"], state["loss_spread"], state["coding_errors"])
+    return Traits(noise_scale, difference, state["least_difference"], growth, state["loss_spread"], state["coding_errors"])
 
 
 def gradient_parts(sketches: Floats, batch: Floats) -> Floats:
@@ -117,7 +124,7 @@ def gradient_parts(sketches: Floats, batch: Floats) -> Floats:
 
 def update(batch: Floats, bits: Floats, local: bool, feedback: Feedback, state: State) -> State:
     """Return the measurements after a round. `batch` and `bits` are over the chosen."""
-    new = {name: state[name] for name in start()}
+    new = {name: state[name] for name in start()} | {"rounds": state["rounds"] + 1}
     losses = feedback.loss_rms[feedback.delivered]
     if len(losses) > 1:
         spread = float(np.log(np.maximum(losses, 1e-30)).var(ddof=1))

@@ -160,7 +160,7 @@ def surveyed(noise_scale, difference):
         surveys = [Survey(own, 0.1) for own in gradients(random, 8, 64, noise_scale, difference)]
         feedback = Feedback(1.0, 1.0, ones > 0, ones, surveys=dict(enumerate(surveys)))
         state = worth.update(64 * ones, ones, False, feedback, state)
-    return state
+    return state | {"rounds": 0}
 
 
 def test_a_survey_estimates_each_part_of_the_gradient_without_bias():
