@@ -56,7 +56,8 @@ def test_losers_are_stopped_at_the_best_cost_and_hopeless_ones_before(tmp_path):
     search(tmp_path, 4, (0.05, 0.03, 1e-4, 10))
     best, slower, hopeless, diverging = (trial.user_attrs["runs"] for trial in trials_in(tmp_path))
     assert len(slower) == len(hopeless) == len(diverging) == 1
-    assert 1.25 < slower[0]["energy_j"] / best[0]["energy_j"] < 1.4
+    bar_j = max(best[0]["energy_j"], (best[0]["energy_j"] + best[1]["energy_j"]) / 2)
+    assert 1.25 < slower[0]["energy_j"] / bar_j < 1.4
     assert max(hopeless[0]["energy_j"], diverging[0]["energy_j"]) < 0.5 * best[0]["energy_j"]
 
 
@@ -115,3 +116,24 @@ def test_until_a_trial_reaches_the_target_the_search_stays_near_the_furthest(tmp
     with pytest.raises(tuning.NoTrialReached):
         search(tmp_path, 3, (1e-4, 0.01), patience=0.005)
     assert 0.01 / 2.5 <= trials_in(tmp_path)[2].params[RATE] <= 0.01 * 2.5
+
+
+def test_a_journal_cut_short_goes_on_and_one_damaged_within_is_named(tmp_path):
+    search(tmp_path, 1)
+    journal = tmp_path / tuning.JOURNAL
+    journal.write_text(journal.read_text() + '{"op_code":5,"wor')
+    assert search(tmp_path, 2).trials == 2
+    journal.write_text("?" + journal.read_text())
+    with pytest.raises(joulefl.InputError, match=r"trials\.jsonl is damaged"):
+        search(tmp_path, 3)
+
+
+def test_a_search_that_failed_before_its_first_trial_does_not_claim_the_folder(tmp_path):
+    with pytest.raises(joulefl.InputError, match=r"has no prsa\.zip"):
+        tune("air", "fedavg", 1, tmp_path, overrides={"task.data_dir": tmp_path})
+    assert search(tmp_path, 1).trials == 1
+
+
+def test_a_scenario_without_a_target_is_refused(tmp_path):
+    with pytest.raises(joulefl.InputError, match="least energy to a target"):
+        tune("air", "fedavg", 1, tmp_path, overrides={"targets.accuracy": "best"})

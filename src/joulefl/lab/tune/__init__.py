@@ -4,6 +4,7 @@ A trial is pruned once it has lost to the best one on the same seeds. The study 
 """
 
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -77,6 +78,8 @@ def tune(
         raise InputError("tuning needs at least one trial and one seed")
     held, out = flatten(overrides or {}) | {"policy.name": policy}, Path(out)
     base = load_scenario(scenario, held)
+    if base.targets.best:
+        raise InputError("tuning finds the least energy to a target: set targets.accuracy to a number")
     space = {key: limits for key, limits in search_space(base, codec).items() if key not in held}
     with _open_study(
         out, {"scenario": base.identity(), "seeds": list(seeds), "space": sorted(space)}
@@ -109,9 +112,8 @@ def _open_study(out: Path, search: dict[str, Any]) -> Iterator[optuna.Study]:
     except Timeout:
         raise InputError(f"{out} is in use by another search") from None
     with lock:
-        storage = JournalStorage(JournalFileBackend(str(out / JOURNAL)))
-        study = optuna.create_study(storage=storage, study_name="tune", load_if_exists=True)
-        if not study.user_attrs:
+        study = _load_study(out / JOURNAL)
+        if not study.get_trials(deepcopy=False, states=_FINISHED):
             study.set_user_attr("search", search)
         old, new = flatten(study.user_attrs["search"]), flatten(search)
         if differing := [key for key in old.keys() | new.keys() if old.get(key) != new.get(key)]:
@@ -120,6 +122,17 @@ def _open_study(out: Path, search: dict[str, Any]) -> Iterator[optuna.Study]:
         for interrupted in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
             study.tell(interrupted.number, state=TrialState.FAIL)
         yield study
+
+
+def _load_study(journal: Path) -> optuna.Study:
+    """A last line that a crash cut short is dropped, since Optuna would append to it."""
+    if journal.exists():
+        os.truncate(journal, journal.read_bytes().rfind(b"\n") + 1)
+    try:
+        storage = JournalStorage(JournalFileBackend(str(journal)))
+        return optuna.create_study(storage=storage, study_name="tune", load_if_exists=True)
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{journal} is damaged ({error}): choose another folder") from error
 
 
 def _ask(

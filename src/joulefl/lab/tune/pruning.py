@@ -56,13 +56,26 @@ def run_trial(scenarios: Sequence[Scenario], best: Sequence[SeedRun], patience: 
     """
     runs: list[SeedRun] = []
     for index, scenario in enumerate(scenarios):
-        allowed_j = min(_SEED_SLACK * total_j(best[: index + 1]), total_j(best)) if best else math.inf
+        allowed_j = allowance_j([run.cost_j for run in best], index + 1)
         longest_s = math.inf if best else patience * scenario.targets.within_s
         pruner = _Pruner(best[index] if best else None, allowed_j - total_j(runs), longest_s)
         runs.append(pruner.play(scenario))
         if not runs[-1].reached:
             break
     return runs
+
+
+def allowance_j(best_j: Sequence[float], seeds: int) -> float:
+    """Return what a trial may cost on its first `seeds`, given the best trial's cost on each seed.
+
+    A seed on which the best trial was lucky does not lower the bar below its mean.
+
+    >>> [allowance_j([20.0, 60.0, 40.0], seeds) for seeds in (1, 2, 3)]
+    [50.0, 100.0, 120.0]
+    """
+    if not best_j:
+        return math.inf
+    return min(_SEED_SLACK * max(sum(best_j[:seeds]), seeds * sum(best_j) / len(best_j)), sum(best_j))
 
 
 def total_j(runs: Sequence[SeedRun]) -> float:
