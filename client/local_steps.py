@@ -13,6 +13,8 @@ from joulefl.tasks.base import Session
 _LOCAL_MOMENTUM = 0.5
 #: A round's local steps together go this many times as far as a step of the server would.
 _LOCAL_REACH = 2.0
+#: Beyond this many steps, what they promise adds up as a root too.
+_MOST_SHARED = 6
 #: The size of Adam's direction on noisy gradients, which a local step is given too.
 _USUAL_SIZE = 0.5
 
@@ -41,7 +43,9 @@ def local_muon(
                 direction[tensor.place] /= np.float64(size / _USUAL_SIZE / tensor.scale)
         if not step:
             most_rate = _LOCAL_REACH * settings.rate / math.sqrt(steps)
-            rate = trusted_rate(most_rate, steps * dot(first, direction), session.loss)
+            rate = trusted_rate(
+                most_rate, min(steps, math.sqrt(_MOST_SHARED * steps)) * dot(first, direction), session.loss
+            )
         direction *= rate * settings.schedule(version, version * steps + step)
         total += direction
         if step < steps - 1:

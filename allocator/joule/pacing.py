@@ -93,7 +93,9 @@ def _curve(problem: Problem, guess: forecast.Belief, state: State) -> forecast.B
     A model fits its training batches before it fits the test, so they can only tell that more is needed.
     """
     if problem.curvature is not None or problem.scenario.evaluation.source != "training":
-        return forecast.from_curve(state["points"], state["goal"] + state["lead"], problem.curvature is not None)
+        return forecast.from_curve(
+            state["points"], state["goal"] + state["lead"], problem.curvature is not None
+        )
     goal = state["goal"] + max(state["lead"], 0)
     curve = forecast.from_curve(state["points"], goal) if state["least"] > goal + _NEAR else None
     return curve if curve and curve.mean > guess.mean else None

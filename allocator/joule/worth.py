@@ -43,8 +43,9 @@ _USUAL_ERRORS = (0.1, 0.55)
 #: Orthogonalising raises the codec's noise with the faint directions, so a gradient's floor is this many
 #: times the error's root. A change is coded after that, and loses this many times the error.
 _GRADIENT_FLOOR, _CHANGE_LOSS = 12.0, 0.4
-#: The loss at 1 bit down for each round since a device's last turn, and the rounds that count.
-_DOWNLINK_LOSS, _MOST_STALE = 0.04, 30
+#: The loss at 1 bit down for each round since a device's last turn, and the rounds that count. It grows
+#: with the root of the local steps, which mend the errors of the device's copy, and so pass them on.
+_DOWNLINK_LOSS, _MOST_STALE = 0.1, 30
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ class Traits:
         floor = _GRADIENT_FLOOR * np.sqrt(self.coding_errors[0] * (weights * shapes).sum(axis=-1))
         noise = np.where(local, noise * (1 + drift + _CHANGE_LOSS * error), noise * (1 + error) + floor)
         stale = np.minimum(fleet / (weights > 0).sum(axis=-1), _MOST_STALE)
-        return noise_scale / (noise * (1 + _DOWNLINK_LOSS * stale * error_shape(down_bits)))
+        down = _DOWNLINK_LOSS * np.sqrt(steps) * stale * error_shape(down_bits)
+        return noise_scale / (noise * (1 + down))
 
 
 def error_shape(bits: Any) -> Any:
@@ -93,7 +95,11 @@ def error_shape(bits: Any) -> Any:
 
 def start() -> State:
     differences = {"least_difference": _WIDEST, "loss_spread": 0.0}
-    return differences | {"rounds": 0, "gradient_parts": np.zeros(3), "coding_errors": np.array(_USUAL_ERRORS)}
+    return differences | {
+        "rounds": 0,
+        "gradient_parts": np.zeros(3),
+        "coding_errors": np.array(_USUAL_ERRORS),
+    }
 
 
 def traits(state: State) -> Traits:
@@ -106,7 +112,14 @@ def traits(state: State) -> Traits:
 
     growth = min((1 + state["rounds"] / _GROWTH_ROUNDS) ** 0.5, _MOST_GROWTH)
     noise_scale, difference = half_way(noise, _USUAL_NOISE), half_way(difference, _USUAL_DIFFERENCE)
-    return Traits(noise_scale, difference, state["least_difference"], growth, state["loss_spread"], state["coding_errors"])
+    return Traits(
+        noise_scale,
+        difference,
+        state["least_difference"],
+        growth,
+        state["loss_spread"],
+        state["coding_errors"],
+    )
 
 
 def gradient_parts(sketches: Floats, batch: Floats) -> Floats:
