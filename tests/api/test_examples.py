@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import joulefl
+from joulefl.core.plugins import load_object
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -30,6 +31,23 @@ def test_the_sensors_learn_from_their_own_files(tmp_path):
     path.write_text(path.read_text() + "12,60,broken,800\n")
     with pytest.raises(joulefl.InputError, match=r"readings\.csv: line 1502"):
         joulefl.run(tmp_path / "sensors" / "scenario.toml")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("every", [1, 100])
+def test_a_sensor_that_reads_65535_is_named_and_leaves_the_model_good(tmp_path, every):
+    shutil.copytree(EXAMPLES / "sensors", tmp_path, dirs_exist_ok=True)
+    python("make_data.py", cwd=tmp_path)
+    factory, path = f"{tmp_path}/task.py:make_task", tmp_path / "data" / "porch" / "readings.csv"
+    inputs, targets = load_object(f"{tmp_path}/task.py:read_device")(path.parent).tensors
+    lines = path.read_text().splitlines()
+    lines[1::every] = [f"{line.rpartition(',')[0]},65535" for line in lines[1::every]]
+    path.write_text("\n".join(lines))
+    overrides = {"run.rounds": 150, "run.stop_at_target": False}
+    result = joulefl.run(tmp_path / "scenario.toml", overrides=overrides, out=tmp_path / "run", report=False)
+    assert [name for name, device in result.summary["devices"].items() if "suspect" in device] == ["porch"]
+    errors = joulefl.load_model(result.folder, factory)(inputs) - targets
+    assert 1 - errors.square().mean() / targets.var() > 0.95
 
 
 def test_a_codec_and_a_channel_of_your_own_carry_a_run():

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from small_runs import CNN, LMS, Interrupt, results, run, set_options
 
 import joulefl
 from joulefl.core.loader import load_scenario
+from joulefl.server.runs import record
 from joulefl.server.runs.folder import RunFolder, new_folder
 from joulefl.tasks.images import image_task
 
@@ -77,6 +79,13 @@ def test_a_run_never_touches_another_runs_folder(tmp_path):
         run(LMS, out=tmp_path, resume=True)
     holder.close()
     assert results(tmp_path) == before
+
+
+def test_the_manual_names_every_key_of_the_log_and_the_summary():
+    page = (Path(__file__).parents[2] / "docs" / "run-folder.md").read_text(encoding="utf-8")
+    kinds = record.Round, record.DeviceWork, record.ServerWork, record.OtherWork, record.Unlogged
+    keys = {*run(LMS, {"run.rounds": 1}).summary, *record.PARTS}.union(*(k.__struct_fields__ for k in kinds))
+    assert [key for key in keys if f"`{key}`" not in page] == []
 
 
 def test_runs_that_start_together_get_folders_of_their_own(tmp_path):

@@ -21,10 +21,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def train(tmp_path):
     """Run a task for so many rounds, and return its result and its model."""
 
-    def run(rounds, settings=None, **fields):
+    def run(rounds, settings=None, resume=False, **fields):
+        out = tmp_path / "run"
         settings = {"run.rounds": rounds, "run.stop_at_target": False} | (settings or {})
-        result = joulefl.run(scenario_of(settings, **fields), out=tmp_path, report=False)
-        return result, joulefl.load_model(tmp_path, "given_task:make_task").requires_grad_(False)
+        result = joulefl.run(scenario_of(settings, **fields), out=out, resume=resume, report=False)
+        return result, joulefl.load_model(out, "given_task:make_task").requires_grad_(False)
 
     return run
 
@@ -141,6 +142,11 @@ def test_each_sample_counts_alike_on_devices_of_unequal_size(train, policy):
     assert not named(result)
 
 
+def test_a_fleet_with_no_samples_is_told_so(train):
+    result, _ = train(2, federated_data=lambda device: [])
+    assert "no device has any samples" in result.summary["limit"]
+
+
 def test_a_padding_row_and_a_frozen_layers_statistics_stay_exact(train):
     def model():
         frozen = nn.BatchNorm1d(4).requires_grad_(False).eval()
@@ -153,6 +159,33 @@ def test_a_padding_row_and_a_frozen_layers_statistics_stay_exact(train):
     assert result.summary["test_accuracy"] > 0.8
     assert not trained[0].weight[0].any()
     assert (trained[3].running_var == 4).all()
+
+
+def test_buffers_that_start_to_move_on_all_devices_name_nobody():
+    settings = {"task.factory": f"{model_kinds.__file__}:spectral_norm", "devices.count": 3, "run.rounds": 6}
+    lines = joulefl.run("shelf", overrides=settings).rounds
+    assert {work["scale"] for line in lines for work in line["devices"]} == {1}
+
+
+@pytest.mark.slow
+def test_one_more_row_on_each_device_leaks_no_training_sample_into_the_test(train, tmp_path):
+    """The labels are coin flips, which the model learns by heart."""
+    rows, tables = 300, [torch.randn(301, 100, generator=seeded(device)) for device in range(4)]
+    labels = torch.randint(4, (4, 301), generator=seeded(9))
+    fields = {
+        "model": lambda: nn.Sequential(nn.Linear(100, 128), nn.ReLU(), nn.Linear(128, 4)),
+        "cycles_per_sample": None,
+        "device_data": lambda folder: TensorDataset(
+            tables[int(folder.name[-1]) - 1][:rows], labels[int(folder.name[-1]) - 1][:rows]
+        ),
+    }
+    for number in range(1, 5):
+        (tmp_path / f"device-{number}").mkdir()
+    train(60, {"task.data_dir": tmp_path}, **fields)
+    rows += 1
+    result, model = train(61, {"task.data_dir": tmp_path}, resume=True, **fields)
+    assert accuracy(model(torch.cat(tables)), labels.flatten()) > 0.7
+    assert result.summary["test_accuracy"] == pytest.approx(0.25, abs=0.12)
 
 
 @pytest.mark.slow
