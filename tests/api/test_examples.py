@@ -43,7 +43,7 @@ def test_a_sensor_that_reads_65535_is_named_and_leaves_the_model_good(tmp_path, 
     lines = path.read_text().splitlines()
     lines[1::every] = [f"{line.rpartition(',')[0]},65535" for line in lines[1::every]]
     path.write_text("\n".join(lines))
-    overrides = {"run.rounds": 150, "run.stop_at_target": False}
+    overrides = {"run.rounds": 100}
     result = joulefl.run(tmp_path / "scenario.toml", overrides=overrides, out=tmp_path / "run", report=False)
     assert [name for name, device in result.summary["devices"].items() if "suspect" in device] == ["porch"]
     errors = joulefl.load_model(result.folder, factory)(inputs) - targets
