@@ -34,6 +34,14 @@ def test_the_sensors_learn_from_their_own_files(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_run_that_goes_on_past_its_target_holds_it(tmp_path):
+    shutil.copytree(EXAMPLES / "sensors", tmp_path, dirs_exist_ok=True)
+    python("make_data.py", cwd=tmp_path)
+    overrides = {"run.rounds": 200, "run.stop_at_target": False}
+    assert joulefl.run(tmp_path / "scenario.toml", overrides=overrides).summary["test_accuracy"] > 0.94
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [1, 100])
 def test_a_sensor_that_reads_65535_is_named_and_leaves_the_model_good(tmp_path, every):
     shutil.copytree(EXAMPLES / "sensors", tmp_path, dirs_exist_ok=True)

@@ -147,6 +147,12 @@ def test_a_fleet_with_no_samples_is_told_so(train):
     assert "no device has any samples" in result.summary["limit"]
 
 
+@pytest.mark.parametrize("policy", ["joule", pytest.param("fixed", marks=pytest.mark.slow)])
+def test_a_fleet_too_large_to_share_the_band_at_once_still_trains(policy):
+    result = joulefl.run("lms", overrides={"devices.count": 5000, "policy.name": policy, "run.rounds": 2})
+    assert all(line["devices"] for line in result.rounds)
+
+
 def test_a_padding_row_and_a_frozen_layers_statistics_stay_exact(train):
     def model():
         frozen = nn.BatchNorm1d(4).requires_grad_(False).eval()
