@@ -14,7 +14,7 @@ from joulefl.core.records import Floats
 #: What a small model usually needs, and the spread of that, in logs. A stated guess is held more firmly.
 USUAL_SAMPLES, _USUAL_SPREAD, _STATED_SPREAD = 1900.0, 0.7, 0.15
 #: The 85th percentile, in standard deviations, and how much each unit of spread slows the start.
-_IN_TIME, _SLOWER_START = 1.04, 0.3
+_IN_TIME, _SLOWER_START = 1.04, 0.38
 _LEAST_POINTS = 4
 #: The forecast's standard deviation in log samples is at least this, and this share of how far the line is
 #: extrapolated, since real curves bend.

@@ -17,12 +17,14 @@ from joulefl.core.records import Decision, Feedback, Floats, Ints, Observation, 
 _V = 0.4
 #: Z starts above where it settles, so that the mean latency ends below its limit.
 _FIRST_Z = 3 * _V
-#: Z holds at most this many latency limits. A debt above 4·V is repaid over about as many rounds.
+#: Z holds at most this many latency limits. A debt above 3·V is repaid slowly, since haste is dear.
 _MOST_Z = 20.0
 #: A full Y makes 1% of speed worth 10% of energy. Nothing is gained by paying more.
 _MOST_Y = 10 * _V
 #: The lengths that are tried, in logs, from the shortest round (0) to the longest worth trying (1).
 _LENGTHS = np.array([0.0, 0.05, 0.2, 0.45, 0.75, 1.0])[:, None]
+#: Even a round that is too long may be stretched this far, which spares it the highest clocks.
+_LEAST_STRETCH = 1.6
 #: The search moves to the best neighbour, and goes on while that gains as much as this share of the energy.
 _LEAST_GAIN, _MOST_MOVES = 0.1, 12
 #: Where no round can meet the latency limit, a round may last this many times the shortest.
@@ -169,6 +171,9 @@ class Joule(Policy):
         owed, own = state["owed"][devices], self._shares[devices]
         # A battery that lags must last to the end, however many turns its device is owed.
         turns = shares.turns_owed(owed, state["waited"][devices] + 1, own, count) / prices
+        # A link that would overrun the latency limit waits for a better moment.
+        least_s = problem.payload_bits(problem.codec.widths[0]) / rate_bps
+        turns /= 1 + (2 * least_s / max(observation.targets.latency_s, _ROOM * _middle(least_s))) ** 2
         order = shares.by_claim(turns, costs)[:MOST_DEVICES]
         work = speed / np.sqrt(np.maximum(prices, 1))
         return LineUp(devices[order], own[order], owed[order], work[order], np.minimum(1.5 * link[order], 1))
@@ -178,7 +183,7 @@ class Joule(Policy):
         pace, longest_s = aims.pace, aims.limit_s * max(1 + 2 * _V - _pressing(state["Z"]), 0.5)
         if 0 < pace.samples_per_s < math.inf and not state["resting"]:
             longest_s = np.minimum(longest_s, samples * (math.exp(2 * _V - state["Y"]) / pace.samples_per_s))
-        return plans.shortest_s * np.maximum(longest_s / plans.shortest_s, 1) ** _LENGTHS
+        return plans.shortest_s * np.maximum(longest_s / plans.shortest_s, _LEAST_STRETCH) ** _LENGTHS
 
     def _objective(
         self,
@@ -195,7 +200,7 @@ class Joule(Policy):
         lasts_s = np.maximum(latency_s, worked_j / self._spare_w)  # Power limits make the fleet wait.
         shared_j = stretched.shared_j + self.problem.idle_power_w * lasts_s
         energy_j = device_j @ aims.prices[: len(plans.devices)] + shared_j
-        objective = np.maximum(_pressing(state["Z"]) + latency_s / aims.limit_s - 1, 0) ** 2 / 2
+        objective = huber(5 * _V, np.maximum(_pressing(state["Z"]) + latency_s / aims.limit_s - 1, 0))
         haste = _MOST_Y if aims.pace.samples_per_s == math.inf else state["Y"]
         objective *= max(haste / (2 * _V), 1)  # No pace outbids the latency limit.
         if observation.available_j is not None:  # A device that cannot pay for its work would be dropped.
@@ -258,7 +263,7 @@ class Joule(Policy):
 
 
 def _pressing(owed: float) -> float:
-    return min(owed, 4 * _V + owed / _MOST_Z)
+    return min(owed, 3 * _V + owed / (2 * _MOST_Z))
 
 
 def _middle(values: Floats) -> float:

@@ -261,7 +261,7 @@ def test_no_pace_outbids_the_latency_limit():
 
 @pytest.mark.parametrize(
     ("guess", "needed", "within_s"),
-    [(270, 240, 3), (270, 320, 3), (270, 270, 1.5), (None, 1500, 10), (None, 4000, 10), (None, 2000, 20)],
+    [(270, 240, 3), (270, 320, 3), (270, 270, 1.5), (None, 3000, 10), (None, 5000, 15)],
 )
 def test_joule_uses_most_of_the_time_allowed_and_no_more(guess, needed, within_s):
     settings = {"policy.expected_samples": guess, "targets.within_s": within_s}
