@@ -63,7 +63,7 @@ def _new_curve() -> State:
 def pace(problem: Problem, observation: Observation, state: State) -> Pace:
     targets, seen = observation.targets, state["seen"]
     within_s, guess = targets.within_s, forecast.first_guess(problem.scenario.policy.expected_samples)
-    if within_s >= NO_DEADLINE_S:
+    if within_s >= NO_DEADLINE_S or state["resting"]:
         return Pace(0.0)
     usual = math.exp(guess.mean)
     if targets.best:

@@ -15,8 +15,8 @@ from joulefl.core.records import Decision, Feedback, Floats, Ints, Observation, 
 
 #: The weight of the penalty against the drift. Under κf³, Y and Z then settle near 2·V.
 _V = 0.4
-#: Z starts above where it settles, so that the mean latency ends below its limit.
-_FIRST_Z = 3 * _V
+#: Z starts as high as it settles, so that the mean latency ends within its limit.
+_FIRST_Z = 2 * _V
 #: Z holds at most this many latency limits. A debt above 3·V is repaid slowly, since haste is dear.
 _MOST_Z = 20.0
 #: A full Y makes 1% of speed worth 10% of energy. Nothing is gained by paying more.
@@ -35,6 +35,8 @@ _SURVEY_GROWTH, _MOST_SURVEY_GAP = 1.6, 50
 _ENERGY_MEMORY = 0.7
 #: Going from one step to local steps, or back, loses the momentum. It counts as this share of the energy.
 _SWITCH_LOSS = 0.1
+#: While a target is held, rounds are this many latency limits apart. A smaller round would only add noise.
+_REST = 7.5
 #: A hot board's joules count this many times.
 _HOT_PRICE = 4.0
 #: No device's joules count more than this many times another's usual ones, or less.
@@ -94,7 +96,9 @@ class Joule(Policy):
     def decide(self, observation: Observation, state: State) -> Decision:
         problem, limit_s = self.problem, observation.targets.latency_s
         devices = problem.admitted(observation)
-        if not len(devices) or (state["resting"] and observation.time_s - state["trained_s"] < limit_s / 2):
+        if not len(devices) or (
+            state["resting"] and observation.time_s < state["trained_s"] + _REST * limit_s
+        ):
             return problem.nobody()
         pace = pacing.pace(problem, observation, state)
         prices = self._prices(observation, pace, state)
@@ -127,7 +131,7 @@ class Joule(Policy):
         _, batch, steps, *_ = self._ladders.values(state["place"])
         is_free = bool(batch * steps >= 2 * self.problem.min_batch)
         due = min(_SURVEY_GROWTH * surveyed, surveyed + _MOST_SURVEY_GAP) if is_free else 4 * surveyed
-        return (1 + is_free) * (rounds + 1 >= due and not state["resting"])
+        return (1 + is_free) * (rounds + 1 >= due)
 
     def _limit_s(self, observation: Observation, devices: Ints) -> float:
         """A latency limit that no round can meet would only keep every round from learning."""
@@ -181,7 +185,7 @@ class Joule(Policy):
     def _lengths_s(self, plans: Plans, samples: Floats, aims: _Aims, state: State) -> Floats:
         """The longest is where, under κf³, a longer round would save as much penalty as it adds drift."""
         pace, longest_s = aims.pace, aims.limit_s * max(1 + 2 * _V - _pressing(state["Z"]), 0.5)
-        if 0 < pace.samples_per_s < math.inf and not state["resting"]:
+        if 0 < pace.samples_per_s < math.inf:
             longest_s = np.minimum(longest_s, samples * (math.exp(2 * _V - state["Y"]) / pace.samples_per_s))
         return plans.shortest_s * np.maximum(longest_s / plans.shortest_s, _LEAST_STRETCH) ** _LENGTHS
 
@@ -207,8 +211,6 @@ class Joule(Policy):
             objective += (device_j > observation.available_j[plans.devices]).any(axis=2) * (
                 1 + np.log(worked_j / worked_j.min())
             )
-        if state["resting"]:
-            return objective + _V * np.log(energy_j)
         # Work that spends faster than the budgets allow must be made up for by slower work later.
         lasts_s = np.maximum(
             lasts_s, np.maximum((worked_j + shared_j) / aims.power_w, worked_j / aims.device_power_w)
@@ -242,10 +244,9 @@ class Joule(Policy):
             owed = shares.after_round(state["owed"], self._shares, devices, weights)
             new |= {"owed": owed, "F": float(owed.max())}
             new["surveyed"] = new["rounds"] if decision.survey else state["surveyed"]
-            if not state["resting"]:
-                round_j = problem.bill(observation, decision).energy_j
-                new["round_j"] = round_j * ((state["round_j"] or round_j) / round_j) ** _ENERGY_MEMORY
-            if 0 < pace.samples_per_s < math.inf and not state["resting"]:
+            round_j = problem.bill(observation, decision).energy_j
+            new["round_j"] = round_j * ((state["round_j"] or round_j) / round_j) ** _ENERGY_MEMORY
+            if 0 < pace.samples_per_s < math.inf:
                 behind = state["Y"] + math.log(pace.samples_per_s * feedback.latency_s / samples)
                 new["Y"] = min(max(behind, 0.0), _MOST_Y)
         if len(decision.devices):
