@@ -130,7 +130,8 @@ def update(
 
 def _with_estimate(problem: Problem, target: float, estimate: Score, state: State) -> State:
     scored = state["scored"] + estimate.samples
-    share = estimate.samples / min(scored, max(_LEVEL_SAMPLES, _LEVEL_ROUNDS * estimate.samples))
+    window = _POINT_SAMPLES if state["resting"] else _LEVEL_SAMPLES  # Rare rounds must notice a change soon.
+    share = estimate.samples / min(scored, max(window, _LEVEL_ROUNDS * estimate.samples))
     new = {"scored": scored, "level": state["level"] + share * (estimate.value - state["level"])}
     total, samples, since = state["pool"]
     total, samples, seen = (

@@ -36,7 +36,7 @@ _ENERGY_MEMORY = 0.7
 #: Going from one step to local steps, or back, loses the momentum. It counts as this share of the energy.
 _SWITCH_LOSS = 0.1
 #: While a target is held, rounds are this many latency limits apart. A smaller round would only add noise.
-_REST = 7.5
+_REST = 5.5
 #: A hot board's joules count this many times.
 _HOT_PRICE = 4.0
 #: No device's joules count more than this many times another's usual ones, or less.
