@@ -43,7 +43,7 @@ CASES = {
     "fashion": Case(1, 6000),
     "activity": Case(1, 4000),
     "speech": Case(1, 1000),
-    "air": Case(3, 3000),
+    "air": Case(5, 3000),
     "text": Case(1, 3000),
     "air-slow": Case(2, rows=(CODEC,)),
     "text-slow": Case(1, rows=(CODEC,)),

@@ -8,6 +8,8 @@ from joulefl.core.records import Decision, Feedback, Floats, Ints, Observation, 
 
 #: A link counts as no worse than another if it has this share of its rate.
 ALIKE = 0.9
+#: The devices in a round of `fixed` or `oort`, unless the plan says.
+PACED_DEVICES = 8
 
 
 class PlannedPolicy(Policy):
@@ -31,7 +33,7 @@ class PacedPolicy(PlannedPolicy):
     """
 
     queues = ("Z",)
-    usual_devices = 8
+    usual_devices = PACED_DEVICES
 
     def start(self) -> State:
         return {"Z": 0.0}

@@ -14,7 +14,7 @@ from joulefl.cli import app
 from joulefl.core.loader import load_scenario
 from joulefl.lab import tune as tuning
 from joulefl.lab.tune import tune
-from joulefl.lab.tune.space import SPACES, search_space
+from joulefl.lab.tune.space import SPACES, in_effect, nearest, search_space
 
 EASY = {"task.dataset": "lms", "devices.count": 3, "targets.msd_db": -8, "evaluation.every_rounds": 1}
 #: All but the step size is held.
@@ -137,3 +137,11 @@ def test_a_search_that_failed_before_its_first_trial_does_not_claim_the_folder(t
 def test_a_scenario_without_a_target_is_refused(tmp_path):
     with pytest.raises(joulefl.InputError, match="least energy to a target"):
         tune("air", "fedavg", 1, tmp_path, overrides={"targets.accuracy": "best"})
+
+
+@pytest.mark.parametrize("policy", [name for name in SPACES if name != "paper"])
+def test_the_first_trial_is_the_policy_as_it_runs_untuned(policy):
+    base = load_scenario("shelf", EASY | {"policy.name": policy, "devices.count": 12, "run.rounds": 3})
+    first = tuning._scenario(base, nearest(search_space(base, codec=False), in_effect(base)))
+    tried, untuned = joulefl.run(first).summary, joulefl.run(base).summary
+    assert (tried["energy_j"], tried["msd_db"]) == (untuned["energy_j"], untuned["msd_db"])

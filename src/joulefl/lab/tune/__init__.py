@@ -23,7 +23,7 @@ from joulefl.core.loader import load_scenario
 from joulefl.core.scenario import Scenario
 from joulefl.core.tables import flatten
 from joulefl.lab.tune.pruning import SeedRun, projected_j, run_trial, total_j
-from joulefl.lab.tune.space import Space, nearest, neighbourhood, search_space
+from joulefl.lab.tune.space import Space, in_effect, nearest, neighbourhood, search_space
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def tune(
     with _open_study(
         out, {"scenario": base.identity(), "seeds": list(seeds), "space": sorted(space)}
     ) as study:
-        starts = [nearest(space, flatten(base.model_dump()) | dict(guess)) for guess in guesses]
+        starts = [nearest(space, in_effect(base) | dict(guess)) for guess in guesses]
         while len(done := study.get_trials(deepcopy=False, states=_FINISHED)) < trials:
             trial = _ask(study, space, starts, done)
             scenarios = [_scenario(base, trial.params | {"run.stop_at_target": True}, seed) for seed in seeds]

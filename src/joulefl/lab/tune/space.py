@@ -6,25 +6,28 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
+from joulefl.allocator.rivals.planned import PACED_DEVICES
 from joulefl.core.errors import InputError
 from joulefl.core.scenario import Scenario
+from joulefl.core.tables import flatten
 
 #: Ranges by dotted key.
 Space = dict[str, BaseDistribution]
 #: A setting's neighbourhood: this factor either way on a logarithmic scale, or else this share of its range.
 _NEAR_FACTOR, _NEAR_SHARE = 2.5, 0.35
+_FIRST_DOWNLINK_BITS = 2.0
 
 
 def _scale(low: float, high: float) -> FloatDistribution:
     return FloatDistribution(low, high, log=True)
 
 
-_DECAY = FloatDistribution(0.0, 0.99)
+_DECAY, _AVERAGE = FloatDistribution(0.0, 0.99), FloatDistribution(0.0, 0.999)
 _LOCAL_WORK: Space = {
     "policy.plan.batch": IntDistribution(1, 1024, log=True),
     "task.local_steps": IntDistribution(1, 256, log=True),
     "task.local_learning_rate": _scale(1e-4, 10),
-    "optimizer.average": _DECAY,
+    "optimizer.average": _AVERAGE,
 }
 _FEDAVG = _LOCAL_WORK | {"task.local_momentum": FloatDistribution(0.0, 0.95)}
 _SERVER_STEP: Space = {"optimizer.learning_rate": _scale(1e-4, 1), "optimizer.momentum": _DECAY}
@@ -64,6 +67,18 @@ def search_space(scenario: Scenario, codec: bool) -> Space:
     return space
 
 
+def in_effect(scenario: Scenario) -> dict[str, Any]:
+    """Return a scenario's settings by dotted key, with values for the searched ones that it leaves unset."""
+    is_paced = scenario.policy.name in ("fixed", "oort")
+    return flatten(scenario.model_dump()) | {
+        "policy.plan.devices": scenario.policy.plan.devices
+        or (PACED_DEVICES if is_paced else scenario.devices.count),
+        "task.local_steps": scenario.task.local_steps or 1,
+        "optimizer.learning_rate": scenario.optimizer.rate,
+        "codec.downlink_bits": scenario.codec.downlink_bits or _FIRST_DOWNLINK_BITS,
+    }
+
+
 def nearest(space: Space, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the point of the space that is nearest to some settings."""
     point = {}
@@ -71,8 +86,8 @@ def nearest(space: Space, settings: Mapping[str, Any]) -> dict[str, Any]:
         value = max(settings[key]) if isinstance(settings[key], tuple) else settings[key]
         if isinstance(limits, CategoricalDistribution):
             point[key] = value if value in limits.choices else limits.choices[0]
-        elif isinstance(limits, FloatDistribution | IntDistribution):  # No number of devices means all.
-            point[key] = limits.high if value is None else min(max(value, limits.low), limits.high)
+        elif isinstance(limits, FloatDistribution | IntDistribution):
+            point[key] = min(max(value, limits.low), limits.high)
     return point
 
 
