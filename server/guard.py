@@ -89,7 +89,9 @@ class Guard:
         firsts, peaks, recents = self._peers[device]
         leeway = max(_NORMAL_SAMPLES / samples, 1)
         bars = {kind: leeway * max(firsts[kind], peaks[kind]) or math.inf for kind in sizes}
-        faulty, scales = any(size > _FAULT_RATIOS[kind] * bars[kind] for kind, size in sizes.items()), {}
+        faults = {kind for kind, size in sizes.items() if size > _FAULT_RATIOS[kind] * bars[kind]}
+        # Gradients alone may jump on all devices, as when BatchNorm freezes. They shrink only once named.
+        faulty, scales = bool(faults & {LOSS, BUFFERS} or (faults and self._good_needed[device])), {}
         # A kind of reply that first comes late in the run would have been larger on the untrained model.
         learned = max(firsts[LOSS] / sizes[LOSS], 1) if sizes[LOSS] else 1
         for kind, size in sizes.items():
@@ -101,9 +103,9 @@ class Guard:
             own = self._sizes[:, kind, device]
             own[_PEAK] = max(own[_PEAK], noted)
             own[_RECENT] = max(_PEAK_FADING * own[_RECENT], size * scales[kind])
-        (self._unlike if faulty and self._has_peers else self._good)(device)
+        (self._unlike if faults and self._has_peers else self._good)(device)
         usual_loss = max(firsts[LOSS] or peaks[LOSS], _UNFIT_RATIO * recents[LOSS])
-        self._note_fit(device, self._has_peers and not faulty and sizes[LOSS] > usual_loss > 0)
+        self._note_fit(device, self._has_peers and not faults and sizes[LOSS] > usual_loss > 0)
         return faulty, scales
 
     def _note_fit(self, device: int, is_unfit: bool) -> None:

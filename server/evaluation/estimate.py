@@ -9,12 +9,15 @@ from joulefl.allocator.base import FORWARD_SHARE
 from joulefl.core.errors import PayloadError
 from joulefl.core.messages import Reply
 from joulefl.core.records import Exchange, Score, State, Tally, Vector
+from joulefl.server.evaluation.schedule import RARELY
 from joulefl.server.model import GlobalModel
 from joulefl.server.round import Allocation, Uploads
 from joulefl.tasks.base import Trainer
 
 #: Past this a metric counts as not finite, so that sums of metrics stay finite.
 _MOST_METRIC = 1e30
+#: However dear an estimate is, it waits for at most so many times `evaluation.period_rounds`.
+_MOST_PERIODS = 4
 
 
 def finite(score: Score | None) -> Score | None:
@@ -46,6 +49,8 @@ class Estimator:
         self._settings = allocation.problem.scenario.evaluation
         self.additive = trainer.additive
         self._pool = Tally()
+        self._last_s = self._last_j = 0.0
+        """The run's time and energy at the server's last validation."""
 
     @property
     def _source(self) -> str:
@@ -84,8 +89,18 @@ class Estimator:
     def _on_server(self, values: Vector) -> Score | None:
         allocation, settings = self._allocation, self._settings
         seconds = settings.period_rounds * allocation.targets.latency_s
-        most = validation_on_server(allocation, self._trainer, settings.validation_samples, seconds)
-        if allocation.exceeded(allocation.quote(most)):
+        may_wait = False
+        if (
+            settings.source != "server"
+        ):  # It stands in for a free estimate, so it waits until it costs little.
+            seconds = allocation.time_s - self._last_s
+            may_wait = allocation.observation.round % (_MOST_PERIODS * settings.period_rounds) > 0
+        most = allocation.quote(
+            validation_on_server(allocation, self._trainer, settings.validation_samples, seconds)
+        )
+        if allocation.exceeded(most) or (
+            may_wait and allocation.energy_j - self._last_j < RARELY * most.joules
+        ):
             return None
         if (score := self._trainer.validate(values, allocation.observation.round)) is not None:
             allocation.book(
@@ -93,10 +108,12 @@ class Estimator:
                     validation_on_server(allocation, self._trainer, score.samples, seconds)
                 )
             )
+        self._last_s, self._last_j = allocation.time_s, allocation.energy_j
         return finite(score)
 
     def state(self) -> State:
-        return {"pool": to_builtins(self._pool)}
+        return {"pool": to_builtins(self._pool), "estimated": [self._last_s, self._last_j]}
 
     def restore(self, state: State) -> None:
         self._pool = convert(state["pool"], Tally)
+        self._last_s, self._last_j = state["estimated"]

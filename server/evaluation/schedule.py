@@ -10,7 +10,7 @@ from joulefl.core.settings.run import Targets
 
 #: Scoring for its own sake waits for this many times its cost, which keeps it under a tenth of the bill, and
 #: for this share of the work so far.
-_RARELY, _LEAST_GROWTH = 12.0, 0.15
+RARELY, _LEAST_GROWTH = 12.0, 0.15
 #: While the target is plausible, tests of cost c come every `_OFTEN`·√(c·work), which balances their cost
 #: against training past the target. They never wait for more than `_MOST_GROWTH` of the rounds so far.
 _OFTEN, _MOST_GROWTH = 0.6, 0.25
@@ -69,10 +69,10 @@ class Schedule:
 
     def is_curve_due(self, cost_j: float) -> bool:
         """Return whether scoring is due for the learning curve and the best model alone."""
-        return self.work_j - self.scored_j >= max(_RARELY * cost_j, _LEAST_GROWTH * self.scored_j, 1e-300)
+        return self.work_j - self.scored_j >= max(RARELY * cost_j, _LEAST_GROWTH * self.scored_j, 1e-300)
 
     def is_small_part(self, cost_j: float) -> bool:
-        return self.work_j >= _RARELY * cost_j
+        return self.work_j >= RARELY * cost_j
 
     def is_test_due(self, cost_j: float, metric: Metric, targets: Targets) -> bool:
         """Return whether the target is plausibly met, and the last test long enough ago."""
