@@ -71,7 +71,9 @@ class MeasuredNetwork(Network):
             due, trials = self._schedule.due(self._round, connected, began_s, self._limit_s, knows_sharing)
         series = self._probed(np.array(due, dtype=np.int64), trials, charged)
         if series:
-            self._schedule.probed(self._round, series, began_s, trials)
+            took_s = self._now() - began_s  # Greeting newcomers must not put off the look at a surprise.
+            self._schedule.spend(began_s, min(took_s, self._limit_s) if newcomers else took_s)
+            self._schedule.probed(self._round, series, trials)
         costs = self._processors.costs
         if series or np.abs(np.log(costs / self._told)).max() > _NEWS:
             self.problem, self._told = self._processors.applied(self.problem), costs

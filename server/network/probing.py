@@ -64,14 +64,15 @@ class ProbeSchedule:
         is_idle = round_number - self._heard_round[longest] >= _IDLE_ROUNDS + 2 * len(connected)
         return [longest] * bool(is_idle), True
 
-    def probed(self, round_number: int, series: list[Timed], began_s: float, trials: bool) -> None:
-        devices = series[0].exchange.plan.devices
-        seconds = sum(timed.latency_s for timed in series)
+    def spend(self, began_s: float, seconds: float) -> None:
         self._paid_off_at_s = max(self._paid_off_at_s, began_s) + seconds / self._share
+
+    def probed(self, round_number: int, series: list[Timed], trials: bool) -> None:
+        devices = np.concatenate([timed.exchange.plan.devices for timed in series])
         self._surprising -= set(devices.tolist())
         if trials:
             self._heard_round[devices] = round_number
-        if len(devices) > 1:
+        if len(series[0].clean) > 1:
             self._fleet_round = round_number
         for device, own in series[0].readings.items():
             self._signal_dbm[device] = own.get("signal_dbm", np.nan)

@@ -16,6 +16,11 @@ from packaging.requirements import Requirement
 from services import Site
 
 
+@pytest.fixture(autouse=True)
+def only_what_is_installed(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 def declared(*lists):
     lines = [line for name in lists for line in (ROOT / f"deploy/requirements/{name}.txt").open()]
     return [Requirement(line.strip()) for line in lines if not line.startswith("#")]

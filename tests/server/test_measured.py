@@ -10,6 +10,8 @@ from joulefl.server.network.time_fit import TimeFit
 from joulefl.server.problem import with_device
 
 LIMIT_S = 0.4
+#: Every device works in every round, so each download is as long as planned.
+ALL_WORK = {"policy.name": "fixed", "policy.plan": {"devices": 6, "batch": 16, "bits": 2.0}}
 
 
 def truths():
@@ -86,7 +88,9 @@ def test_it_learns_each_link_and_processor_and_holds_the_limit():
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_it_finds_whether_the_link_is_shared_and_predicts_each_round(shared):
-    shelf = Shelf([Truth(4e6, 4e6, 0.02) for _ in range(6)], shared=shared, message_s=0.002, noise=0.02)
+    shelf = Shelf(
+        [Truth(4e6, 4e6, 0.02) for _ in range(6)], ALL_WORK, shared=shared, message_s=0.002, noise=0.02
+    )
     allocation = shelf.strategy.allocation
     shelf.play(1)  # A plan allows for a download, but devices make the first model themselves.
     assert max(prediction_errors(shelf, 10)) < 0.1
@@ -121,13 +125,13 @@ def test_the_log_holds_every_second_and_byte_and_its_formulas_still_hold():
     ],
 )
 def test_it_adapts_within_20_rounds_when_a_link_slows_tenfold(device, ways, shared):
-    shelf = Shelf(truths(), shared=shared, seed=device)
-    before = shelf.play(10)
+    shelf = Shelf(truths(), ALL_WORK, shared=shared, seed=device)
+    shelf.play(10)
     slow(shelf.truths[device], 10, ways)
-    adapting = shelf.play(20)
-    for each, truth in enumerate(shelf.truths, 1):
-        heard = (probes_of(before + adapting, each) + work_of(adapting, each))[-1]["measured"]
-        assert 1 / 2 < heard["uplink_bps"] / truth.uplink_bps < 2
+    shelf.play(20)
+    for way in ("uplink_bps", "downlink_bps"):
+        ratios = getattr(shelf.strategy.allocation.observation, way) / [getattr(t, way) for t in shelf.truths]
+        assert np.abs(np.log2(ratios)).max() < 1, (way, ratios)
     assert np.mean(prediction_errors(shelf, 10)) < 0.15
 
 
