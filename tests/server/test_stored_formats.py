@@ -135,6 +135,13 @@ def test_another_command_is_refused(name, tmp_path, preset, change, named):
         joulefl.run(preset, overrides=overrides, out=run.folder, resume=True)
 
 
+def test_a_profile_that_had_no_effect_in_format_1_has_none_on_a_resume(tmp_path):
+    run = stored_run("format-1/lms-unfinished", tmp_path)
+    board = {"profile": "pi-4b", "freq_max_hz": 2.5e9, "kappa": 1e-27, "idle_power_w": 0.0}
+    assert run.resume({"devices": board}).summary["rounds"] == 8
+    assert read_scenario(run.folder).devices.freq_steps_hz == ()
+
+
 @each("lms-finished")
 def test_a_run_that_lost_its_summary_or_the_end_of_its_log_is_scored_again(name, tmp_path):
     run = stored_run(name, tmp_path)

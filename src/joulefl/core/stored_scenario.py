@@ -63,6 +63,8 @@ def _origin_in_format_1(settings: Table, like: Origin) -> Origin:
         | _supplied_by(like.profiles)
         | flatten(release["presets"].get(preset, {}))
     )
+    if not settings.get("devices.freq_steps_hz"):  # Any other setting of the clock voided a profile's steps.
+        unasked["devices.freq_steps_hz"] = []
     return Origin(preset, like.profiles, frozenset(differing(settings, unasked)))
 
 
