@@ -11,7 +11,11 @@ from joulefl.server.problem import with_device
 
 LIMIT_S = 0.4
 #: Every device works in every round, so each download is as long as planned.
-ALL_WORK = {"policy.name": "fixed", "policy.plan": {"devices": 6, "batch": 16, "bits": 2.0}}
+ALL_WORK = {
+    "policy.name": "fixed",
+    "policy.plan": {"devices": 6, "batch": 4, "bits": 1.0},
+    "codec.downlink_bits": 1.0,
+}
 
 
 def truths():
@@ -125,7 +129,7 @@ def test_the_log_holds_every_second_and_byte_and_its_formulas_still_hold():
     ],
 )
 def test_it_adapts_within_20_rounds_when_a_link_slows_tenfold(device, ways, shared):
-    shelf = Shelf(truths(), ALL_WORK, shared=shared, seed=device)
+    shelf = Shelf([Truth(1e6, 2e6, delay_s) for delay_s in (0.02, 0.04, 0.08)], ALL_WORK, shared, seed=device)
     shelf.play(10)
     slow(shelf.truths[device], 10, ways)
     shelf.play(20)
