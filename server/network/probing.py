@@ -19,7 +19,7 @@ _LARGE_BATCH, _MANY_STEPS = 256, 3
 #: A change of signal this large often moves Wi-Fi to another modulation, so the link is measured anew.
 _SIGNAL_SHIFT_DB = 8.0
 #: After a surprise, probes may exceed their share of the time by this many latency limits.
-_MOST_EXCESS = 2.0
+_MOST_EXCESS = 5.0
 #: A device counts as left out after this many rounds, and two more for each device of the fleet.
 _IDLE_ROUNDS = 8
 #: Rounds after which the whole fleet is probed again, to see how far its link is shared.
