@@ -4,13 +4,13 @@ Every device takes steps of SGD with momentum in each round, and nobody tests. E
 at which its rounds ended.
 """
 
-import statistics
 from functools import partial
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from speed_measure import UNTESTED, Rows, clock, duration, round_ends, round_s, task_settings
+from speed_measure import UNTESTED, Rows, clock, duration, round_ends, task_settings
 
 from joulefl.core.loader import load_scenario
 
@@ -20,14 +20,18 @@ TURNS = 3
 
 
 def peers(scratch: Path) -> Rows:
-    """A round of FedAvg on 100 devices, at a batch of 32."""
+    """The fastest round of FedAvg on 100 devices, at a batch of 32."""
     coded = partial(ours, codec={"codec.name": "entropy", "codec.downlink_bits": 2})
     runtimes = {"joulefl": ours, "With the codec": coded, "The gradients alone": bare}
     runtimes |= {"pfl-research": pfl} if find_spec("pfl") else {}
     yield "Task", "Local steps", *runtimes
-    for name, steps, rounds in (("air", 1, 12), ("air", 10, 5), ("activity", 1, 5)):
-        turns = [[round_s(each(name, steps, rounds)) for each in runtimes.values()] for _ in range(TURNS)]
-        yield f"`{name}`", steps, *(duration(statistics.median(times)) for times in zip(*turns, strict=True))
+    for name, steps, rounds in (("air", 1, 12), ("air", 10, 4), ("activity", 1, 4)):
+        turns = [[_fastest_s(each(name, steps, rounds)) for each in runtimes.values()] for _ in range(TURNS)]
+        yield f"`{name}`", steps, *(duration(min(times)) for times in zip(*turns, strict=True))
+
+
+def _fastest_s(ends: list[float]) -> float:
+    return min(later - earlier for earlier, later in pairwise(ends))
 
 
 def ours(name: str, steps: int, rounds: int, codec: dict[str, Any] | None = None) -> list[float]:
