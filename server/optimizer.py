@@ -129,7 +129,7 @@ def _nesterov(change: Vector, context: Context) -> Vector:
 
 
 def _adam(settings: Optimizer, shaping: Shaping, gradient: Vector, context: Context) -> Vector:
-    """Return Adam's direction, with one second moment for all of a matrix, which keeps its singular vectors.
+    """Return Adam's direction.
 
     Such steps have a fixed size, so a tensor far from its optimum would take too many. It speeds up for as
     long as its gradient points the same way.
@@ -145,7 +145,7 @@ def _adam(settings: Optimizer, shaping: Shaping, gradient: Vector, context: Cont
         haste[index] = min(haste[index] * _HASTE, _MOST_HASTE) if steady else max(haste[index] / _HASTE**3, 1)
         mean += (1 - settings.momentum) * (own - mean)
         square += (1 - settings.second_moment) * (own * own - square)
-        size = np.sqrt(square.mean() if tensor.is_matrix else square) + np.float32(1e-20)
+        size = np.sqrt(square) + np.float32(1e-20)
         step[tensor.place] = mean / size * float(correction * haste[index])
     return step
 

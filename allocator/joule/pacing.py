@@ -16,8 +16,9 @@ from joulefl.core.settings.run import NO_DEADLINE_S
 
 #: The share of the time allowed that is kept in reserve, and the least that work is spread over.
 _RESERVE, _LEAST_HORIZON = 0.08, 0.1
-#: At least this share of the samples seen is taken to be still to come, and at most this multiple.
-_LEAST_TO_COME, _MOST_TO_COME = 0.25, 3.0
+#: At least this share of the samples seen is taken to be still to come, and more after a vague guess; and
+#: at most this multiple.
+_LEAST_TO_COME, _MOST_TO_COME = 0.08, 3.0
 #: Training batches say nothing of what is to come once they have been this near the target, in log error.
 _NEAR = 0.1
 #: A target is out of reach if the curve puts it beyond this multiple of the samples seen.
@@ -79,10 +80,11 @@ def pace(problem: Problem, observation: Observation, state: State) -> Pace:
         return Pace(min(so_far, usual / within_s))
     if elapsed_s > (1 + 2 * _LEAST_HORIZON) * within_s:  # Haste no longer buys anything.
         return Pace(so_far)
+    least = (_LEAST_TO_COME + guess.spread / 4) * seen
     if curve:  # A guess that the run has passed must not hold the curve back.
         guess = replace(guess, mean=max(guess.mean, math.log(seen))) & curve
     to_come = guess.to_plan(seen)
-    to_come = min(max(to_come, _LEAST_TO_COME * seen), _MOST_TO_COME * max(seen, usual))
+    to_come = min(max(to_come, least), _MOST_TO_COME * max(seen, usual))
     left_s = max((1 - _RESERVE) * within_s - elapsed_s, _LEAST_HORIZON * within_s)
     return Pace(to_come / left_s, max(left_s, to_come / so_far) if so_far else left_s)
 

@@ -5,6 +5,7 @@ first devices of a line-up, and is priced at several lengths, since its clocks c
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -64,7 +65,10 @@ class Ladders:
             [WHOLE if problem.deltas.is_whole(bits) else bits for bits in downlink],
         )
         self.rungs = [np.unique(each) for each in rungs]
-        self._tops = np.array([len(each) - 1 for each in self.rungs])
+
+    @cached_property
+    def _tops(self) -> Ints:
+        return np.array([len(each) - 1 for each in self.rungs])
 
     def place_of(self, decision: Decision | None) -> Ints:
         """Return the rungs nearest to a plan, or to a usual one. The next round's search starts there."""

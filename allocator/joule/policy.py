@@ -37,6 +37,8 @@ _ENERGY_MEMORY = 0.7
 _SWITCH_LOSS = 0.1
 #: While a target is held, rounds are this many latency limits apart. A smaller round would only add noise.
 _REST = 5.5
+#: Each failure in a row divides a device's claim by 4, up to so many times.
+_MOST_BACKOFFS = 3
 #: A hot board's joules count this many times.
 _HOT_PRICE = 4.0
 #: No device's joules count more than this many times another's usual ones, or less.
@@ -87,6 +89,7 @@ class Joule(Policy):
         own = {
             "owed": zeros,
             "waited": zeros,
+            "failed": zeros,
             "place": self._ladders.place_of(None),
             "surveyed": 0,
         }
@@ -175,6 +178,7 @@ class Joule(Policy):
         owed, own = state["owed"][devices], self._shares[devices]
         # A battery that lags must last to the end, however many turns its device is owed.
         turns = shares.turns_owed(owed, state["waited"][devices] + 1, own, count) / prices
+        turns /= 4.0 ** np.minimum(state["failed"][devices], _MOST_BACKOFFS)
         # A link that would overrun the latency limit waits for a better moment.
         least_s = problem.payload_bits(problem.codec.widths[0]) / rate_bps
         turns /= 1 + (2 * least_s / max(observation.targets.latency_s, _ROOM * _middle(least_s))) ** 2
@@ -255,7 +259,8 @@ class Joule(Policy):
                 "latency_s": feedback.latency_s,
                 "waited": state["waited"] + 1,
             }
-            new["waited"][decision.devices] = 0
+            new["waited"][decision.devices], new["failed"] = 0, state["failed"].copy()
+            new["failed"][decision.devices] = (state["failed"][decision.devices] + 1) * ~delivered
             new["place"] = state["place"] if decision.survey else self._ladders.place_of(decision)
             limit_s = self._limit_s(observation, np.flatnonzero(observation.online))
             new["Z"] = min(max(state["Z"] + feedback.latency_s / limit_s - 1, 0.0), _MOST_Z)

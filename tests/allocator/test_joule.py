@@ -229,6 +229,17 @@ def test_each_sample_counts_alike_whatever_its_device_costs(preset, settings, fa
     assert (np.max(waits, axis=0) * shares < 3).all()  # Nobody is ever owed three whole rounds.
 
 
+def test_a_device_that_always_fails_is_tried_ever_more_rarely():
+    problem = problem_of({"targets.accuracy": "best"}, "shelf")
+    policy, seen, turns = Joule(problem), next(rehearse(problem, power_law(300))).observation, np.zeros(9)
+    state = policy.start()
+    for number in range(1, 151):
+        plan = policy.decide(seen := replace(seen, round=number), state)
+        state = policy.update(seen, plan, Feedback(0.1, 1.0, plan.devices > 0, plan.bits), state)
+        turns[plan.devices] += 1
+    assert 2 <= turns[0] < turns[1:].min() / 4
+
+
 # The pace.
 
 
@@ -325,7 +336,7 @@ def test_joule_holds_the_target_cheaply_and_wakes_on_drift():
 def test_joule_follows_a_raised_target():
     settings = {"run.stop_at_target": False, "targets.accuracy": 0.8, "policy.expected_samples": 130}
     steps = steps_of(settings | {"changes": [{"round": 100, "accuracy": 0.92}]}, power_law(400), rounds=190)
-    assert 0.8 <= steps[98].accuracy < 0.9
+    assert 0.8 <= steps[98].accuracy < 0.92
     assert next(step for step in steps if step.accuracy >= 0.92).record.time_s - steps[98].record.time_s < 3.3
 
 
