@@ -1,6 +1,7 @@
 """Flower's own FedAvg on its quickest runtime, the gRPC stream without TLS, on a task of the suite.
 
-It shares only the model and the data with joulefl. It is tested after every round, off the clock.
+It shares only the model and the data with joulefl. After every round its model is tested off the clock, and so
+is the running average that it was tuned with. Either may meet the target.
 """
 
 import logging
@@ -83,16 +84,23 @@ def run_fedavg(scenario: Scenario, slowdown: float, most_s: float) -> Outcome:
     tests = [task.federated_data(device)[1].tensors for device in range(count)]
     inputs, targets = map(torch.cat, zip(*tests, strict=True))
 
+    average: list[np.ndarray] = []
+
+    def meets_target(arrays: list[np.ndarray]) -> bool:
+        _load(model, arrays)
+        with torch.no_grad():
+            return bool(task.metric(model(inputs), targets) >= scenario.targets.accuracy)
+
     def evaluate(round_number: int, arrays: list[np.ndarray], config: Any) -> None:
-        nonlocal time_s, resumed_s, outcome
+        nonlocal time_s, resumed_s, outcome, average
         if outcome:
             return
         if not round_number and not clients.wait_for(count, timeout=300):
             raise TimeoutError("the clients did not join")
         time_s += (time.perf_counter() - resumed_s) * bool(round_number)
-        _load(model, arrays)
-        with torch.no_grad():
-            reached = bool(task.metric(model(inputs), targets) >= scenario.targets.accuracy)
+        share = min(max(1 - scenario.optimizer.average, 4 / (round_number + 3)), 1)  # As in joulefl.
+        average = [old + share * (new - old) for old, new in zip(average or arrays, arrays, strict=True)]
+        reached = meets_target(arrays) or meets_target(average)
         if reached or time_s > most_s or round_number == _MOST_ROUNDS:
             outcome = Outcome(reached, round_number, time_s, link.bytes.total())
             strategy.min_fit_clients = 0  # Flower's loop cannot stop, but it can idle.
