@@ -29,8 +29,10 @@ _BLUR = 0.075
 _NEWTON_SCHULZ, _PASSES = (3.4445, -4.775, 2.0315), 3
 #: To first order, a round may promise to remove at most this many times the loss.
 _MOST_PROMISE = 1.5
-#: The arithmetic of a cycle in a matrix product, and the cycles of the other passes over each weight.
-_FLOPS_PER_CYCLE, _CYCLES_PER_WEIGHT = 14.0, 8.0
+#: The arithmetic of a cycle in a matrix product: the rate at which the papers' CNN takes their 10⁷ cycles.
+FLOPS_PER_CYCLE = 14.0
+#: The cycles of shaping's other passes over each weight.
+_CYCLES_PER_WEIGHT = 8.0
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ def shaping_cycles(layout: Layout) -> float:
             # A product of a matrix with its own transpose takes half the work of any other.
             flops += (side > 1) * _PASSES * (3 * side * size + side**3)
             flops += 2 * size * sum(layout.maps.get(name, ()))
-    return flops / _FLOPS_PER_CYCLE + _CYCLES_PER_WEIGHT * layout.weights
+    return flops / FLOPS_PER_CYCLE + _CYCLES_PER_WEIGHT * layout.weights
 
 
 def dot(first: Vector, second: Vector) -> float:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from joulefl.core.records import Ints, Vector
+from joulefl.core.shaping import FLOPS_PER_CYCLE
 from joulefl.tasks.additivity import agrees, is_mean, made_up_splits
 from joulefl.tasks.batches import Part
 from joulefl.tasks.class_weights import ClassWeights, class_weights_of
@@ -27,8 +28,6 @@ from joulefl.tasks.task import Task
 
 Loss = Callable[[Any, Any], Tensor]
 
-#: The rate at which the papers' CNN takes the journal paper's 10⁷ cycles a sample.
-FLOPS_PER_CYCLE = 14.0
 #: The batch of a task whose samples affect each other's gradients.
 NORMAL_BATCH = 32
 _ROWS = np.arange(6)
