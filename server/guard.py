@@ -70,7 +70,7 @@ class Guard:
         """
         self._is_first = np.isnan(self._sizes[_PEAK]).all(axis=1)
         for device, own in sizes.items():
-            for kind, size in own.items():
+            for kind, size in own.items() if not self._good_needed[device] else ():
                 self._introduce(device, kind, size)
         medians = _among_peers(self._sizes, list(sizes))
         self._peers = dict(zip(sizes, medians.transpose(2, 0, 1).tolist(), strict=True))
@@ -137,6 +137,8 @@ class Guard:
             self._name(device, _CLEARING_UNLIKE, f"{what}. Check its sensors and data")
 
     def failed(self, device: int, what: str) -> None:
+        if np.isnan(self._sizes[_PEAK, [GRADIENT, CHANGE], device]).all():  # It has never been a true peer.
+            self._sizes[:, :, device] = np.nan
         self._good_in_a_row[device] = 0
         self._name(device, _CLEARING_FAILED, what)
 

@@ -118,6 +118,14 @@ def test_a_device_that_the_model_never_fits_is_named_but_not_held_back(caplog):
     assert [message[:9] for message in caplog.messages] == ["c keeps a", "c has rec"]
 
 
+def test_a_device_whose_replies_never_decode_is_no_peer():
+    guard = Guard("ab", enabled=True)
+    for loss in (1e-6, 1.0, 1.0):
+        guard.begin({0: {LOSS: loss}, 1: {LOSS: 1e-6}})
+        assert guard.judge(0, {LOSS: loss, GRADIENT: 1.0}, 32) == (False, {LOSS: 1, GRADIENT: 1})
+        guard.failed(1, "sent a reply that cannot be read")
+
+
 @pytest.mark.parametrize("faulty", [[0], [0, 4, 8]])
 def test_devices_that_are_faulty_from_the_first_round_never_set_the_bar(faulty):
     guard, sizes = Guard("abcdefghi", enabled=True), np.ones(9)
