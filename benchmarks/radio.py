@@ -51,7 +51,7 @@ def report(scenario: str, policy: str, preset: str, settings: Settings, seeds: i
     outcome, joules = summarise(runs), [spent(each)[1] for each in runs]
     median = statistics.median(joules)
     cells = outcome.energy_j, f"{median:.3g}", f"{max(joules) / median:.1f}", outcome.time_s
-    print("", scenario, policy, *cells, f"{outcome.in_time} of {seeds} |", sep=" | ", flush=True)
+    print(f"| {scenario}", policy, *cells, f"{outcome.in_time} of {seeds} |", sep=" | ", flush=True)
 
 
 def fixed(devices: int, batch: int, steps: int, bits: int, share: float) -> Settings:
