@@ -22,7 +22,7 @@ from joulefl.client.hardware.instruments import Instruments
 from joulefl.core.loader import load_scenario
 
 TUNED = Path(__file__).with_name("suite_tuned.json")
-FIRST_SEED, CALIBRATION_S, CALIBRATION_BATCH, MOST_S = 100, 8.0, 128, 120.0
+FIRST_SEED, CALIBRATION_S, CALIBRATION_BATCH, MOST_S = 100, 5.0, 256, 120.0
 
 
 def predict(task: str, settings: dict, seeds: range, slowdown: float) -> None:

@@ -4,6 +4,7 @@ A dozen devices cannot all compute on a few cores. So each stands for a board th
 it answers only once so many times its own processor time has passed.
 """
 
+import gc
 import json
 import logging
 import multiprocessing
@@ -46,14 +47,20 @@ def shelf(scenario: Scenario, device: Callable[..., None], *arguments: object) -
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     network = scenario.network
+    gc.freeze()
     with ExitStack() as stack:
         link = stack.enter_context(closing(Link(port, network.goodput_bps, network.round_trip_s / 2)))
         for index in range(scenario.devices.count):
-            process = _FORKS.Process(target=device, args=(index, link.address, *arguments))
+            process = _FORKS.Process(target=_forked, args=(device, index, link.address, *arguments))
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
         yield f"127.0.0.1:{port}", link
+
+
+def _forked(device: Callable[..., None], *arguments: object) -> None:
+    gc.freeze()  # A collection would copy every page that the fork shares with its parent.
+    device(*arguments)
 
 
 def _client(index: int, address: str, folders: list[Path], slowdown: float) -> None:

@@ -66,6 +66,9 @@ class Worker:
     def hello(self, name: str) -> Hello:
         trainer, device, hardware = self.trainer, self.indices[name], self._instruments.describe()
         samples, (validation_samples, test_samples) = trainer.samples(device), trainer.held_out(device)
+        if self.scenario.network.real and samples and not self._is_warm:
+            self._trial_s(device, trainer.min_batch, steps=2)  # A first gradient takes many times longer.
+            self._is_warm = True
         measured: dict[str, Any] = {}
         if not trainer.server_has_data:  # The server has no sample to measure these on.
             hardware["cycles_per_sample"] = trainer.cycles_per_sample
@@ -186,9 +189,6 @@ class Worker:
         began_s, compute_s = time.perf_counter(), 0.0
         with self._instruments.working(request.freq_hz) as readings:
             if request.batch:
-                if not self._is_warm:  # torch takes many times longer over its first gradient.
-                    self._trial_s(device, request.batch, steps=2)
-                    self._is_warm = True
                 compute_s = self._trial_s(device, request.batch, request.steps)
         readings |= self._timings(began_s, compute_s)
         return ProbeReply(padding=bytes(request.reply_bytes), readings=readings)
