@@ -142,6 +142,19 @@ def test_each_sample_counts_alike_on_devices_of_unequal_size(train, policy):
     assert not named(result)
 
 
+def test_the_estimate_of_f1_is_near_the_test_and_costs_little(train):
+    def f1(output, target):
+        guess = output.argmax(1)
+        return 2 * (guess * target).sum() / (guess.sum() + target.sum()).clamp_min(1)
+
+    labels = (torch.rand(2000, generator=seeded(0)) < 0.2).long()
+    training, test = split(torch.randn(2000, 4, generator=seeded(1)) + 3 * labels[:, None] - 1, labels)
+    result, _ = train(100, {"devices.count": 9}, metric=f1, train=training, test=test)
+    estimates = [line["estimate"] for line in result.rounds if line["estimate"] is not None]
+    assert estimates[-1] == pytest.approx(result.summary["test_accuracy"], abs=0.1)
+    assert result.summary["energy_j"] < 5  # Validating every fourth round at full clock takes 48 J.
+
+
 def test_a_fleet_with_no_samples_is_told_so(train):
     result, _ = train(2, federated_data=lambda device: [])
     assert "no device has any samples" in result.summary["limit"]
