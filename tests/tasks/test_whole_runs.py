@@ -72,10 +72,12 @@ def test_the_score_is_that_of_all_test_samples_together(train, metric, read, lea
         fields = {"model": lambda: nn.Linear(1, 1), "loss": F.mse_loss}
     else:
         fields = {
-            "model": lambda: nn.Sequential(nn.Linear(4, 1), nn.Flatten(0), nn.Sigmoid()),
+            "model": lambda: model_kinds.Net(
+                lambda net, x: net.body(x).softmax(1)[:, 1], body=nn.Linear(4, 2)
+            ),
             "loss": lambda output, target: F.binary_cross_entropy(output, target.float()),
         }
-    result, model = train(100, metric=metric, federated_data=read, cycles_per_sample=None, **fields)
+    result, model = train(200, metric=metric, federated_data=read, cycles_per_sample=None, **fields)
     inputs, targets = all_tests(read, 4)
     assert result.summary["test_accuracy"] == pytest.approx(float(metric(model(inputs), targets)), abs=1e-4)
     assert result.summary["test_accuracy"] > least
