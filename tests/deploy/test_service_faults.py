@@ -113,6 +113,29 @@ def test_a_client_that_is_cut_off_rejoins(site):
         cable.shutdown()
 
 
+def test_a_real_network_goes_on_through_a_cut_cable_a_frozen_server_and_a_revocation(tmp_path):
+    settings = lms_settings(2, reply_timeout_s=TIMEOUT_S, slowdown=4.0) | {"network": {"real": True}}
+    with Site(tmp_path, settings) as site, Cable(site.address) as cable:
+        server, _ = site.server(), site.client("device-1")
+        victim = site.client("device-2", address=cable.address)
+        site.next_round(both_work)
+        cable.plugged.clear()
+        site.next_round(lambda line: line["online"] == 1 and outcomes(line) == {"device-1": "ok"})
+        cable.plugged.set()
+        site.next_round(both_work)
+
+        server.send_signal(signal.SIGSTOP)
+        time.sleep(TIMEOUT_S + 1)
+        server.send_signal(signal.SIGCONT)
+        site.next_round(both_work, after=len(site.rounds()) + 2)
+
+        site.start("provision", site.file, "--out", site.keys, "--revoke", "device-2").ends(0)
+        victim.ends(2, "revoked")
+        site.next_round(lambda line: outcomes(line) == {"device-1": "ok"})
+        assert "Traceback" not in server.output
+        cable.shutdown()
+
+
 def test_bad_replies_are_counted_and_never_reach_the_model(tmp_path, monkeypatch):
     floats = np.ones(20, np.float32)
     faults = [
