@@ -1,7 +1,7 @@
 """Flower's own FedAvg on its quickest runtime, the gRPC stream without TLS, on a task of the suite.
 
-It shares only the model and the data with joulefl. After every round its model is tested off the clock, and so
-is the running average that it was tuned with. Either may meet the target.
+It shares only the model and the data with joulefl. After every round its model is tested off the clock, and
+so is the running average that it was tuned with. Either may meet the target.
 """
 
 import logging
