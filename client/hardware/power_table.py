@@ -47,7 +47,8 @@ def measure_power(
         keep_at(job)
         return (meter.read() - before).power_w
 
-    states = [(steps_hz[0], partial(time.sleep, spell_s / 5)), *((step_hz, work) for step_hz in steps_hz)]
+    idle: Callable[[], object] = partial(time.sleep, spell_s / 5)
+    states = [(steps_hz[0], idle), *((step_hz, work) for step_hz in steps_hz)]
     up_w = [power_w(*state) for state in states]
     if doubt := implausible(up_w[0], instruments.root):
         raise JouleflError(f"{doubt}. {SHUNT_FIX}")

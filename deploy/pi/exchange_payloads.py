@@ -13,18 +13,16 @@ import numpy as np
 
 from joulefl.core.codecs import make_codec
 from joulefl.core.deltas import DeltaCodec
-from joulefl.core.records import Layout
-from joulefl.core.scenario import Scenario
 from joulefl.core.settings.codec import CodecSettings
 
 SIZES = (800, 25_600, 32, 78_400)
 CASES = (
     [("entropy", bits) for bits in (0.125, 0.5, 1, 2, 4, 8)]
     + [("uniform", b) for b in (1, 3, 8)]
-    + [("none", 32)]
+    + [("top-k", 1), ("none", 32)]
 )
 DELTAS = 10
-_DELTA_CODEC = DeltaCodec(Scenario(codec=CodecSettings(downlink_bits=1)), Layout({"all": (sum(SIZES),)}))
+_DELTA_CODEC = DeltaCodec(SIZES, seed=0)
 
 
 def vector(seed: int) -> np.ndarray:
@@ -39,7 +37,7 @@ def encode() -> list[str]:
         make_codec(CodecSettings(name=name), SIZES).encode(vector(seed), bits, seed)
         for seed, (name, bits) in enumerate(CASES)
     ]
-    deltas = [_DELTA_CODEC.encode(vector(version), version) for version in range(DELTAS)]
+    deltas = [_DELTA_CODEC.encode(vector(0), vector(step), 1, (0, step))[0] for step in range(DELTAS)]
     return [payload.hex() for payload in payloads + deltas]
 
 
@@ -52,7 +50,7 @@ def decode(texts: list[str]) -> list[int]:
     ]
     weights = vector(0)
     for version, delta in enumerate(payloads[len(CASES) :]):
-        weights = _DELTA_CODEC.apply(weights, delta, version)
+        weights = _DELTA_CODEC.apply(weights, delta, (0, version))
     return [crc32(values.tobytes()) for values in (*vectors, weights)]
 
 

@@ -6,6 +6,7 @@ training's. `joulefl.core.stored_scenario` upgrades its scenario.
 
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -92,8 +93,8 @@ def completed_states(states: States, fresh: States) -> States:
     return states | {"model": model, "policy": policy}
 
 
-def _fits(stored: object, fresh: object) -> bool:
-    return stored is not None and fresh is not None and np.shape(stored) == np.shape(fresh)  # type: ignore[arg-type]
+def _fits(stored: Any, fresh: Any) -> bool:
+    return stored is not None and fresh is not None and np.shape(stored) == np.shape(fresh)
 
 
 def _totals(counted: State, scenario: Scenario, log: Iterable[Round]) -> tuple[Totals, Round | None]:

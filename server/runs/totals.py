@@ -1,7 +1,7 @@
 """What a run adds up to."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -79,4 +79,4 @@ class Totals:
     @classmethod
     def restored(cls, state: State) -> Self:
         counts = Counter({value: int(count) for value, count in state["latencies_s"].tolist()})
-        return cls(**state | {"latencies_s": counts})
+        return replace(cls(**state), latencies_s=counts)

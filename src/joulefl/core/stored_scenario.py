@@ -38,10 +38,8 @@ def upgraded(settings: Table, what: str | Path, like: Origin | None = None) -> t
 
 def from_format_1(settings: Table) -> Table:
     """Drop the settings that are gone, and give each new one the value that format 1 worked with."""
-    old, added = (
-        dict(settings),
-        {"task.local_momentum": 0.0, "codec.charge_headers": False, "optimizer.robust": False},
-    )
+    old = dict(settings)
+    added: Table = {"task.local_momentum": 0.0, "codec.charge_headers": False, "optimizer.robust": False}
     if old.get("task.factory"):
         added |= {"task.hold_out": "shuffled", "task.mean_over_devices": True}
     if old.get("optimizer.name") in ("adam", "adagrad") and old.get("optimizer.fan_in_power"):
