@@ -78,7 +78,7 @@ def battery_row(case: str, seeds: range, options: argparse.Namespace) -> str:
     """Every policy runs until its batteries are flat. The rivals are tuned under the same batteries."""
     batteries_j = WEAKEST_J[case] * np.geomspace(1, 10, load_scenario(case).devices.count)
     held = BEST | {"devices.idle_power_w": 0.0, "devices.battery_j": batteries_j.tolist()}
-    stock = json.loads(TUNED.read_text())[case][STOCK]["fedavg"]["settings"]
+    stock = json.loads(TUNED.read_text())[case][STOCK].get("fedavg", {}).get("settings") or {}
     rivals = {
         "joule": [{}],
         "fedavg": [stock | plan for plan in _LOCAL_PLANS],
