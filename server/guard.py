@@ -75,7 +75,7 @@ class Guard:
         medians = _among_peers(self._sizes, list(sizes))
         self._peers = dict(zip(sizes, medians.transpose(2, 0, 1).tolist(), strict=True))
         heard = np.count_nonzero(~np.isnan(self._sizes[_PEAK, LOSS]))
-        self._has_peers = heard > min(_LEAST_PEERS, len(self._names) - 1)
+        self._has_peers = int(heard) > min(_LEAST_PEERS, len(self._names) - 1)
 
     def _introduce(self, device: int, kind: int, size: float, learned: float = 1.0) -> None:
         if math.isnan(self._sizes[_PEAK, kind, device]):
