@@ -188,11 +188,13 @@ def _torch_step(settings: Optimizer, gradient: Vector, context: Context) -> Vect
         if settings.name == "adam":
             beta1 = settings.momentum ** max(size**2, 1)  # A large round needs less of the last one.
             options |= {"beta1": beta1, "beta2": settings.second_moment, "amsgrad": False}
+            options |= {"eps": 1e-8, "fused": True}
             lists += [[], count]
-            adam(*lists, eps=1e-8, fused=True, **options)
+            adam(*lists, **options)
         elif settings.name == "adagrad":
             lists.append(count)
-            adagrad(*lists, lr_decay=0.0, eps=1e-10, foreach=False, **options)
+            adagrad(*lists, **options | {"lr_decay": 0.0, "eps": 1e-10, "foreach": False})
         else:
-            sgd(*lists, momentum=settings.momentum, dampening=0.0, nesterov=False, foreach=False, **options)
+            options |= {"momentum": settings.momentum, "dampening": 0.0, "nesterov": False, "foreach": False}
+            sgd(*lists, **options)
     return change

@@ -188,7 +188,8 @@ class Joule(Policy):
 
     def _lengths_s(self, plans: Plans, samples: Floats, aims: _Aims, state: State) -> Floats:
         """The longest is where, under κf³, a longer round would save as much penalty as it adds drift."""
-        pace, longest_s = aims.pace, aims.limit_s * max(1 + 2 * _V - _pressing(state["Z"]), 0.5)
+        pace = aims.pace
+        longest_s = np.full(len(samples), aims.limit_s * max(1 + 2 * _V - _pressing(state["Z"]), 0.5))
         if 0 < pace.samples_per_s < math.inf:
             longest_s = np.minimum(longest_s, samples * (math.exp(2 * _V - state["Y"]) / pace.samples_per_s))
         return plans.shortest_s * np.maximum(longest_s / plans.shortest_s, _LEAST_STRETCH) ** _LENGTHS

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from joulefl.core.records import Feedback, Floats, State
+from joulefl.core.records import Feedback, Floats, Ints, State
 
 #: The noise scale and the devices' difference before any is measured. Surveys are few and noisy, so they
 #: move these only half way, in logs.
@@ -122,7 +122,7 @@ def traits(state: State) -> Traits:
     )
 
 
-def gradient_parts(sketches: Floats, batch: Floats) -> Floats:
+def gradient_parts(sketches: Floats, batch: Ints) -> Floats:
     """Split the variance of two batches' gradients from each of some devices ([device, 2, number]).
 
     Return unbiased estimates of the exact mean gradient's squared norm, of the variance of the devices' own
@@ -135,7 +135,7 @@ def gradient_parts(sketches: Floats, batch: Floats) -> Floats:
     return np.array([signal, between - within.mean() / 2, (within * batch).mean()])
 
 
-def update(batch: Floats, bits: Floats, local: bool, feedback: Feedback, state: State) -> State:
+def update(batch: Ints, bits: Floats, local: bool, feedback: Feedback, state: State) -> State:
     """Return the measurements after a round. `batch` and `bits` are over the chosen."""
     new = {name: state[name] for name in start()} | {"rounds": state["rounds"] + 1}
     losses = feedback.loss_rms[feedback.delivered]
