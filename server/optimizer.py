@@ -193,7 +193,8 @@ def _torch_step(settings: Optimizer, gradient: Vector, context: Context) -> Vect
             adam(*lists, **options)
         elif settings.name == "adagrad":
             lists.append(count)
-            adagrad(*lists, **options | {"lr_decay": 0.0, "eps": 1e-10, "foreach": False})
+            options |= {"lr_decay": 0.0, "eps": 1e-10, "foreach": False}
+            adagrad(*lists, **options)
         else:
             options |= {"momentum": settings.momentum, "dampening": 0.0, "nesterov": False, "foreach": False}
             sgd(*lists, **options)
