@@ -14,6 +14,7 @@ from unittest.mock import patch
 from speed_measure import (
     CPU_TIME,
     DATA,
+    ONE_GRADIENT,
     UNTESTED,
     Rows,
     clock,
@@ -85,7 +86,7 @@ def _options(settings: dict[str, Any]) -> list[str]:
 
 
 def decisions(scratch: Path) -> Rows:
-    """A policy's decision and its update in a run of `air`: the median of 30 rounds."""
+    """A policy's decision and its update in a run of `air`: the median of up to 30 rounds."""
     yield "Policy", "30 devices", "1,000 devices"
     for policy in ("joule", "paper"):
         yield f"`{policy}`", *(duration(_decision_s(policy, devices)) for devices in (30, 1000))
@@ -116,9 +117,7 @@ def scaling(scratch: Path) -> Rows:
     """A linear model, of which every device takes one gradient in each round."""
     yield "Devices", "Start and first round", "A round"
     for devices in (50, 500, 5000):
-        settings = (
-            task_settings("linear", devices) | UNTESTED | {"policy.name": "fedavg", "task.local_steps": 1}
-        )
+        settings = task_settings("linear", devices) | ONE_GRADIENT
         gc.collect()
         began, ends = clock(), round_ends(settings, 4)
         yield f"{devices:,}", duration(ends[0] - began), duration(round_s(ends))

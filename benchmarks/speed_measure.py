@@ -23,6 +23,8 @@ Rows = Iterable[Sequence[object]]
 CPU_TIME, DATA = "JOULEFL_BENCHMARK_CPU_TIME", "JOULEFL_BENCHMARK_DATA"
 #: Only the last round's model is tested, and hardly that.
 UNTESTED = {"evaluation.every_rounds": 0, "evaluation.test_samples": 1, "run.stop_at_target": False}
+#: The same work in every round, for as long as it takes: one gradient from each device.
+ONE_GRADIENT = UNTESTED | {"policy.name": "fedavg", "task.local_steps": 1, "targets.within_s": 1e6}
 
 
 def task_settings(name: str, devices: int | None = None) -> dict[str, Any]:
@@ -67,7 +69,7 @@ class _Stopwatch(Callback):
 
 
 def round_ends(settings: Mapping[str, Any], rounds: int, out: Path | None = None) -> list[float]:
-    """Run exactly `rounds` rounds on the shelf, through the Python interface. Return when each ended."""
+    """Run at most `rounds` rounds on the shelf, through the Python interface. Return when each ended."""
     watch, limits = _Stopwatch(), {"run.rounds": rounds, "run.stop_at_target": False}
     joulefl.run("shelf", overrides={**settings, **limits}, out=out, callbacks=[watch], report=False)
     return watch.ends

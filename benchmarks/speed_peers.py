@@ -10,13 +10,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from speed_measure import UNTESTED, Rows, clock, duration, round_ends, task_settings
+from speed_measure import ONE_GRADIENT, Rows, clock, duration, round_ends, task_settings
 
 from joulefl.core.loader import load_scenario
 
 DEVICES, BATCH, RATE, MOMENTUM = 100, 32, 0.02, 0.9
 #: The runtimes take turns so many times, so that a change in the machine's speed hits all alike.
-TURNS = 3
+TURNS = 2
 
 
 def peers(scratch: Path) -> Rows:
@@ -35,9 +35,9 @@ def _fastest_s(ends: list[float]) -> float:
 
 
 def ours(name: str, steps: int, rounds: int, codec: dict[str, Any] | None = None) -> list[float]:
-    policy = {"policy.name": "fedavg", "policy.plan.batch": BATCH}
+    policy = {"policy.plan.batch": BATCH}
     local = {"task.local_steps": steps, "task.local_learning_rate": RATE, "task.local_momentum": MOMENTUM}
-    return round_ends(task_settings(name, DEVICES) | UNTESTED | policy | local | (codec or {}), rounds)
+    return round_ends(task_settings(name, DEVICES) | ONE_GRADIENT | policy | local | (codec or {}), rounds)
 
 
 def _task(name: str) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from speed_measure import UNTESTED, Rows, duration, round_ends, round_s, task_settings
+from speed_measure import ONE_GRADIENT, Rows, duration, round_ends, round_s, task_settings
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 
@@ -18,7 +18,7 @@ def runtimes(scratch: Path) -> Rows:
     image = os.environ.get("JOULEFL_IMAGE")
     yield "Model", "Devices", "One process", "Processes, over TLS", "Containers"
     for label, name, devices, rounds in (("`air`", "air", 4, 200), ("ResNet-18", "resnet", 2, 3)):
-        settings = task_settings(name, devices) | UNTESTED | {"policy.name": "fedavg", "task.local_steps": 1}
+        settings = task_settings(name, devices) | ONE_GRADIENT
         cells = [duration(round_s(round_ends(settings, rounds + 2)))]
         with _site(scratch / f"served-{name}", settings) as site:
             site.start("server", *_server_options(site))
