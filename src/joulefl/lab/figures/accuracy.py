@@ -113,7 +113,8 @@ def _holds(parts: dict[str, pd.DataFrame]) -> list[Claim]:
 
 def _speed_claim(parts: dict[str, pd.DataFrame]) -> Claim:
     rounds = pd.Series({label: _rounds_to_target(rows) for label, rows in parts.items()})
-    return Claim("A higher ᾱ reaches the target sooner", falls(rounds), listed(rounds, "{:.0f} rounds"))
+    took = rounds.map(lambda count: "not within the run" if pd.isna(count) else f"{count:.0f} rounds")
+    return Claim("A higher ᾱ reaches the target sooner", falls(rounds), listed(took, "{}"))
 
 
 def _stages(rows: pd.DataFrame, column: str) -> list[pd.DataFrame]:

@@ -21,7 +21,7 @@ from joulefl.lab.figures.figure import (
     plot_limits,
 )
 from joulefl.lab.figures.runs import DOWNLINK, Case, Runs, Setup
-from joulefl.lab.plot_style import with_unit
+from joulefl.lab.plot_style import LIMIT, with_unit
 
 #: The targets in dB, from the loosest, each with the steady value of Q/V and a step of Q that suits V = 1.
 _TARGETS = {-20.0: (0.07, 0.35), -30.0: (1.7, 85.0), -40.0: (4.0, 1500.0)}
@@ -143,6 +143,8 @@ def _draw_trade_off(table: pd.DataFrame, panels: Sequence[Axes]) -> None:
     latency = ("latency_s", "Mean latency", "s")
     plot(panels[0], table, ("uplink_power_w", "Transmit power", "W"), latency, marker="o")
     panels[0].locator_params(axis="x", nbins=4)
+    panels[0].axhline(table["latency_limit_s"].max(), **LIMIT)
+    panels[0].set_ylim(0, 1.25 * table[["latency_s", "latency_limit_s"]].max().max())
     panels[0].legend(title="Target")
     for axes, column, title in zip(
         panels[1:],
