@@ -13,7 +13,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from suite_report import CEILING, CODEC, FIXED, JOULE, STOCK, Results, plot, print_tables
+from suite_report import CEILING, CODEC, FIXED, JOULE, STOCK, Results, plot, print_searches, print_tables
 
 from joulefl.core.loader import load_scenario
 from joulefl.lab.batch import run_many
@@ -167,6 +167,8 @@ def main() -> None:
         if CASES[case].central_steps:
             results[case][CEILING] = [ceiling(case, options)]
     print_tables(results)
+    tuned = json.loads(TUNED.read_text())
+    print_searches({case: tuned[case] for case in results})
     if options.plot:
         plot(results, options.plot)
 

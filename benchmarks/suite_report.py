@@ -1,5 +1,6 @@
 """The tables and the picture of the suite."""
 
+import math
 import statistics
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from joulefl.lab.plot_style import COLOURS, GREY, styled, with_unit
 
 STOCK, CODEC, FIXED, JOULE, CEILING = "stock", "codec", "fixed", "joule", "centralised"
 LABELS = {STOCK: "Tuned Flower", CODEC: "With a codec", FIXED: "Tuned `fixed`", JOULE: "`joule`"}
+_DOT: dict[str, Any] = {"marker": "o", "linestyle": "", "markeredgecolor": "white", "markersize": 7}
 
 Summaries = list[dict[str, Any]]
 #: By case, then by row.
@@ -35,17 +37,38 @@ def print_tables(results: Results) -> None:
         case: {row: paired_ratio(_by_seed(rows[row]), _by_seed(rows[JOULE])) for row in rivals if row in rows}
         for case, rows in results.items()
     }
-    lines = [[f"`{case}`", *(str(found.get(row, "")) for row in rivals)] for case, found in ratios.items()]
+    lines = [
+        [f"`{case}`", *(f"{_bound(results[case][r])}{found[r]}" if r in found else "" for r in rivals)]
+        for case, found in ratios.items()
+    ]
     if on_shelf := [found for found in ratios.values() if STOCK in found]:
         columns = ([found[row].value for found in on_shelf if row in found] for row in rivals)
         means = (f"{statistics.geometric_mean(c):.2f}" if len(c) == len(on_shelf) else "" for c in columns)
         lines.append(["Geometric mean on `shelf`", *means])
     _print_table(["Times the energy of `joule`", *(LABELS[row] for row in rivals)], lines)
     _print_table(
-        ["Task", *LABELS.values()],
+        ["At the target", *LABELS.values()],
         [
             [f"`{case}`", *(_arrivals(case, rows.get(row)) for row in LABELS)]
             for case, rows in results.items()
+        ],
+    )
+
+
+def print_searches(tuned: dict[str, dict[str, dict[str, Any]]]) -> None:
+    """Print each row's trials in all, and the policy that won. `tuned` is by case, row and policy."""
+
+    def cell(searches: dict[str, Any]) -> str:
+        winner = min(searches, key=lambda policy: searches[policy].get("energy_j", math.inf))
+        trials = sum(search["trials"] for search in searches.values())
+        return f"{trials}" if winner == FIXED else f"{trials}, `{winner}`"
+
+    rivals = (STOCK, CODEC, FIXED)
+    _print_table(
+        ["Trials, and the winner", *(LABELS[row] for row in rivals)],
+        [
+            [f"`{case}`", *(cell(rows[r]) if r in rows else "" for r in rivals)]
+            for case, rows in tuned.items()
         ],
     )
 
@@ -67,15 +90,18 @@ def _mean_j(runs: Summaries) -> float:
     return statistics.fmean(_joules(runs))
 
 
-def _spread(runs: Summaries | None) -> str:
+def _bound(runs: Summaries) -> str:
     """A run that missed counts with all that it spent, so the mean is then a lower bound."""
+    return "" if all(run["reached"] for run in runs) else "≥ "
+
+
+def _spread(runs: Summaries | None) -> str:
     if not runs:
         return ""
-    bound = "" if all(run["reached"] for run in runs) else "≥ "
     mean, low, high = (
         f"{float(f'{j:.3g}'):,.0f}" for j in (_mean_j(runs), min(_joules(runs)), max(_joules(runs)))
     )
-    return f"{bound}{mean} J ({low}–{high})"
+    return f"{_bound(runs)}{mean} J ({low}–{high})"
 
 
 def _arrivals(case: str, runs: Summaries | None) -> str:
@@ -98,16 +124,8 @@ def plot(results: Results, path: Path) -> None:
                 if runs := rows.get(row):
                     height, colour = band + 0.2 * (place - 1.5), colours[row]
                     axes.plot(_joules(runs), [height] * len(runs), "|", color=colour, markersize=5, alpha=0.7)
-                    name = label.replace("`", "") if band == 0 else None
-                    axes.plot(
-                        _mean_j(runs),
-                        height,
-                        "o",
-                        color=colour,
-                        markeredgecolor="white",
-                        label=name,
-                        markersize=7,
-                    )
+                    axes.plot(_mean_j(runs), height, color=colour, **_DOT)
+            axes.plot([], [], color=colours[row], label=label.replace("`", ""), **_DOT)
         axes.set(
             xscale="log", xlabel="Modelled energy to the target, all counted (dots: means; ticks: seeds)"
         )

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils.data import ConcatDataset, Subset
@@ -71,7 +72,7 @@ class _Pooled:
             raise InputError("a centralised run needs a torch task, and lms is not one")
         self.trainer, self._scenario, self._task = trainer, scenario, load_task(scenario.task)
         parts = [trainer.training_data(device, 1) for device in range(scenario.devices.count)]
-        self._data = ConcatDataset([Subset(part.data, part.indices.tolist()) for part in parts])
+        self._data: ConcatDataset[Any] = ConcatDataset([Subset(p.data, p.indices.tolist()) for p in parts])
         if not len(self._data):
             raise InputError("no device has any training samples")
 
