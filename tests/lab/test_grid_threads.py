@@ -1,5 +1,8 @@
 import pytest
 import torch
+from given_task import trainer_of
+from gradients import gradient_of
+from torch.nn.modules.module import register_module_forward_hook
 
 import joulefl
 
@@ -17,3 +20,18 @@ def test_threads_change_no_result(settings):
     finally:
         torch.set_num_threads(before)
     assert results[0] == results[1]
+
+
+def test_a_small_model_trains_and_scores_on_one_thread():
+    before, seen = torch.get_num_threads(), []
+    torch.set_num_threads(3)
+    try:
+        data = [(torch.ones(4) * index, index % 2) for index in range(100)]
+        trainer = trainer_of(train=data, test=data, cycles_per_sample=1e4)
+        values = trainer.initial_values()
+        with register_module_forward_hook(lambda *_: seen.append(torch.get_num_threads())):
+            gradient_of(trainer, values, 0, 1, 8)
+            trainer.test(values, 1, None)
+        assert set(seen) == {1} and torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)

@@ -12,6 +12,7 @@ from joulefl.tasks.base import Tensors
 from joulefl.tasks.batches import to_numpy
 from joulefl.tasks.kinds import kind_of
 from joulefl.tasks.norms import Norms
+from joulefl.tasks.threads import one_thread
 
 #: Their float32 values must fit one message.
 MAX_VALUES = 200_000_000
@@ -113,10 +114,11 @@ class FlatModule:
     def load(self, values: Vector, training: bool) -> None:
         if not self._is_training:  # First, since a change of mode may move weights, as LoRA's does.
             self._train()
-        self.flat.copy_(_tensor(values))
-        self._write_weights()
-        for buffer in self._buffers:
-            buffer.write()
+        with one_thread():
+            self.flat.copy_(_tensor(values))
+            self._write_weights()
+            for buffer in self._buffers:
+                buffer.write()
         if not training:
             self.module.eval()
             self._is_training = False

@@ -24,6 +24,7 @@ from joulefl.tasks.metrics import Scored, States, describe, is_torchmetric
 from joulefl.tasks.session import TorchSession
 from joulefl.tasks.structure import detached
 from joulefl.tasks.task import Task
+from joulefl.tasks.threads import one_thread
 from joulefl.tasks.trial import NORMAL_BATCH, Findings, Trial
 
 #: A processor scores batches of about this much work, within these sizes. A GPU takes the largest.
@@ -204,8 +205,11 @@ class TorchTrainer(Trainer):
 
     @contextmanager
     def _scoring(self, values: Vector) -> Iterator[None]:
+        """A small model gets one thread. On a busy machine, several would mostly wait for each other."""
+        is_small = self.cycles_per_sample * _LEAST_CHUNK < _CHUNK_CYCLES
         self._scorer.load(values, training=False)
         with (
+            one_thread() if is_small else nullcontext(),
             torch.no_grad(),
             torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
             self._chance(self._scorer, "scoring"),
