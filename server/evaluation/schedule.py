@@ -16,9 +16,9 @@ RARELY, _LEAST_GROWTH = 12.0, 0.15
 _OFTEN, _MOST_GROWTH = 0.6, 0.25
 #: The trend averages the estimates of this share of the samples so far, and of at least so many.
 _TREND_SHARE, _TREND_SAMPLES = 0.08, 128
-#: Before a test has shown how far the averaged model is from the estimates, it may be this share of the
-#: target's distance from perfect ahead of them. Afterwards the margin is less.
-_FIRST_MARGIN, _MARGIN = 0.25, 0.04
+#: Before a test has shown how far the averaged model is from the estimates, it may be ahead of them by this
+#: share of the target's shortfall from perfect, or of the metric's scale if that is less. Then by the third.
+_FIRST_MARGIN, _MOST_FIRST_MARGIN, _MARGIN = 0.25, 0.025, 0.04
 #: A gain below this share of the metric's scale is none.
 _LEAST_GAIN = 0.003
 #: Learning has stalled when the work has grown by this factor with no gain, after so many rounds. A stated
@@ -41,6 +41,9 @@ class Schedule:
     """The recent estimates, with the sign that makes higher better."""
     offset: float | None = None
     """The last test's lead over the trend."""
+    test: float = 0.0
+    tested_j: float = 0.0
+    """Its score, with the trend's sign, and the work by then."""
     scored_j: float = 0.0
     scored_rounds: int = 0
     scored_s: float = 0.0
@@ -65,7 +68,8 @@ class Schedule:
     def scored(self, time_s: float, test: float | None, metric: Metric) -> None:
         self.scored_j, self.scored_rounds, self.scored_s = self.work_j, self.trained_rounds, time_s
         if test is not None and self.trend is not None:
-            self.offset = metric.sign * test - self.trend
+            self.test, self.tested_j = metric.sign * test, self.work_j
+            self.offset = self.test - self.trend
 
     def is_curve_due(self, cost_j: float) -> bool:
         """Return whether scoring is due for the learning curve and the best model alone."""
@@ -81,11 +85,21 @@ class Schedule:
             return False
         if self.trend is None:  # With no estimate, test whenever the rounds have doubled.
             return new_rounds >= max(self.scored_rounds, 16)
-        margin = _shortfall(target, metric) * (_FIRST_MARGIN if self.offset is None else _MARGIN)
-        if self.trend + (self.offset or 0.0) + margin < metric.sign * target:
+        if not self._is_plausible(target, metric):
             return False
         waited = self.work_j - self.scored_j >= _OFTEN * math.sqrt(cost_j * self.work_j)
         return waited or new_rounds >= max(_MOST_GROWTH * self.scored_rounds, 4)
+
+    def _is_plausible(self, target: float, metric: Metric) -> bool:
+        """Estimates are noisy, so the last test counts too: its error may fall as the root of the work."""
+        assert self.trend is not None
+        goal, shortfall = metric.sign * target, _shortfall(target, metric)
+        if self.offset is None:
+            scale = max(abs(metric.ceiling or 0.0), abs(target))
+            return self.trend + min(_FIRST_MARGIN * shortfall, _MOST_FIRST_MARGIN * scale) >= goal
+        if self.trend + self.offset + _MARGIN * shortfall >= goal:
+            return True
+        return shortfall * math.sqrt(self.work_j) >= (shortfall + goal - self.test) * math.sqrt(self.tested_j)
 
     def validated(self, gain: float | None, scale: float, devices: Collection[int]) -> None:
         """Take in a validation by which the kept model gained so much, or None if no device scored both."""
