@@ -84,7 +84,7 @@ def _draw(table: pd.DataFrame, panels: Sequence[Axes]) -> None:
         panels[0].legend(loc="lower right")
     others = ("latency_s", "Latency", "s"), ("uplink_power_w", "Transmit power", "W")
     for axes, (column, title, unit) in zip(panels[1:], others, strict=False):
-        plot(axes, _smoothed(table, column), _ROUND, (column, f"{title}, mean of {_SMOOTHING} rounds", unit))
+        plot(axes, _smoothed(table, column), _ROUND, (column, f"{title}, smoothed", unit))
         axes.set_ylim(bottom=0)
     if len(panels) > 1:
         plot_limits(panels[1], table, "latency_limit_s")
