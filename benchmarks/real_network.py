@@ -63,6 +63,7 @@ def race(task: str, settings: dict, seeds: range, slowdown: float) -> None:
         rows["joule"].append(Outcome(reached, rounds, time_s, run.link.bytes.total()))
         rival = load_scenario(task, settings | {"policy.name": "fedavg"} | tuned, seed)
         rows["FedAvg"].append(run_fedavg(rival, slowdown, MOST_S))
+        print(f"{task}, seed {seed}:", *(f"{name} {each[-1]}" for name, each in rows.items()), flush=True)
     for name, outcomes in rows.items():
         times_s = [outcome.time_s for outcome in outcomes]
         print(
