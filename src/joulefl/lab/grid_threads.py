@@ -12,6 +12,7 @@ from joulefl.client.app import make_client_app
 from joulefl.client.replica import Lookup
 from joulefl.core.codecs import CODECS
 from joulefl.core.scenario import Scenario
+from joulefl.core.shaping import one_blas_thread
 from joulefl.lab.grid import InProcessGrid
 from joulefl.tasks.base import Trainer
 
@@ -57,7 +58,8 @@ def simulated_devices(
     cores = torch.get_num_threads()
     apps = [app, *(make_client_app(trainer=twin, lookup=lookup) for twin in twins)]
     try:
-        with ThreadPoolExecutor(len(apps), initializer=_use_one_core) as pool:
+        # The limit is the whole process's, so threads that each set and undo it would undo each other's.
+        with one_blas_thread(), ThreadPoolExecutor(len(apps), initializer=_use_one_core) as pool:
             yield ThreadedGrid(apps, count, pool)
     finally:
         torch.set_num_threads(cores)

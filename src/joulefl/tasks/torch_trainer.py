@@ -32,7 +32,7 @@ _CHUNK_CYCLES, _LEAST_CHUNK, _MOST_CHUNK = 1e8, 32, 512
 #: The statistics of an earlier run's model count as this many batches.
 _EARLIER_BATCHES = 100
 #: On less work for a sample than this, threads would mostly wait for the interpreter.
-_THREAD_CYCLES = 1e6
+_THREAD_CYCLES = 1e5
 #: A device's mean class weight is taken from at most this many of its samples.
 _WEIGHED_SAMPLES = 2048
 
