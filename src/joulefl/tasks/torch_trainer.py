@@ -92,7 +92,7 @@ class TorchTrainer(Trainer):
         return self._model if device in (None, self._scenario.run.device) else self._build(str(device))
 
     def _try(self, samples: Part) -> None:
-        with seeded(rng.key(self._seed, "trial"), self._model.flat.device):
+        with one_thread(), seeded(rng.key(self._seed, "trial"), self._model.flat.device):
             spread = samples.draw(np.random.default_rng(0), _LEAST_CHUNK)
             self._found = Trial(self._task, self._model, self._initial, spread).findings(self._states)
             with self._task.blame("the dataset"):
