@@ -205,8 +205,8 @@ def test_contradictory_settings_are_refused(settings, message):
 
 
 def test_the_manuals_own_model(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "channels.md").read_text(encoding="utf-8")
-    (tmp_path / "nakagami.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
+    (tmp_path / "nakagami.py").write_text(re.search(r"(# nakagami.py.*?)```", page, re.DOTALL)[1])
     at = radio(N, model=f"{tmp_path}/nakagami.py:Nakagami", options={"m": 3}, blockage_db=10)
     assert follows(at().actual.gain() * 1e12, stats.gamma(3, scale=1 / 3))
 
