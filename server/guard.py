@@ -70,8 +70,9 @@ class Guard:
         """
         self._is_first = np.isnan(self._sizes[_PEAK]).all(axis=1)
         for device, own in sizes.items():
-            for kind, size in own.items() if not self._good_needed[device] else ():
-                self._introduce(device, kind, size)
+            if not self._good_needed[device]:  # A named device does not become a peer.
+                for kind, size in own.items():
+                    self._introduce(device, kind, size)
         medians = _among_peers(self._sizes, list(sizes))
         self._peers = dict(zip(sizes, medians.transpose(2, 0, 1).tolist(), strict=True))
         heard = np.count_nonzero(~np.isnan(self._sizes[_PEAK, LOSS]))

@@ -90,9 +90,7 @@ class Estimator:
         allocation, settings = self._allocation, self._settings
         seconds = settings.period_rounds * allocation.targets.latency_s
         may_wait = False
-        if (
-            settings.source != "server"
-        ):  # It stands in for a free estimate, so it waits until it costs little.
+        if settings.source != "server":  # In the place of a free estimate, it waits until it costs little.
             seconds = allocation.time_s - self._last_s
             may_wait = allocation.observation.round % (_MOST_PERIODS * settings.period_rounds) > 0
         most = allocation.quote(

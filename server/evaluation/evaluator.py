@@ -193,7 +193,7 @@ class Evaluator:
         if (score := self._scoring.validation(candidate, trusted)) is not None:
             if is_first:
                 self.schedule.start_again()
-            self.schedule.validated(gain, max(abs(self._metric.ceiling or 0.0), abs(score)), trusted)
+            self.schedule.validated(gain, score, self._metric, trusted)
 
     def _plateau(self) -> str | None:
         """A run whose learning has stalled first waits for the devices that are away."""

@@ -95,16 +95,16 @@ class Schedule:
         assert self.trend is not None
         goal, shortfall = metric.sign * target, _shortfall(target, metric)
         if self.offset is None:
-            scale = max(abs(metric.ceiling or 0.0), abs(target))
+            scale = _scale(target, metric)
             return self.trend + min(_FIRST_MARGIN * shortfall, _MOST_FIRST_MARGIN * scale) >= goal
         if self.trend + self.offset + _MARGIN * shortfall >= goal:
             return True
         return shortfall * math.sqrt(self.work_j) >= (shortfall + goal - self.test) * math.sqrt(self.tested_j)
 
-    def validated(self, gain: float | None, scale: float, devices: Collection[int]) -> None:
+    def validated(self, gain: float | None, score: float, metric: Metric, devices: Collection[int]) -> None:
         """Take in a validation by which the kept model gained so much, or None if no device scored both."""
         self.progress += gain or 0.0
-        if self.progress > _LEAST_GAIN * scale or not set(devices) <= set(self.seen_devices):
+        if self.progress > _LEAST_GAIN * _scale(score, metric) or not set(devices) <= set(self.seen_devices):
             self.start_again()
         else:
             self.misses += gain is not None or self.work_j > _BLIND_GROWTH * self.gained_j
@@ -124,6 +124,10 @@ class Schedule:
             growth, least_rounds = _STALL_NEAR_TARGET if is_near else _STALL_TARGET
         has_grown = self.scored_j >= growth * self.gained_j and self.scored_rounds >= least_rounds
         return self.misses >= 2 and has_grown
+
+
+def _scale(score: float, metric: Metric) -> float:
+    return max(abs(metric.ceiling or 0.0), abs(score))
 
 
 def _shortfall(target: float, metric: Metric) -> float:
