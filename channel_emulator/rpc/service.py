@@ -81,7 +81,7 @@ class EmulatorService:
             files["model"] = _own_path("model", theirs.model, own.model)
             if theirs.options != own.options:  # A plug-in may take one for a path.
                 raise InputError("it was started with other channel.options than the server")
-        return scenario.model_copy(update={"channel": theirs.model_copy(update=files)})
+        return scenario.edited("channel", **files)
 
 
 def _own_path(key: str, theirs: str, own: str | None) -> str:

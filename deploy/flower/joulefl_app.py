@@ -24,13 +24,14 @@ def main(grid: Grid, context: Context) -> None:
     from joulefl.lab.report import write_report
     from joulefl.server.callbacks.console import describe
     from joulefl.server.loop import RunLoop
-    from joulefl.server.runs.folder import new_folder
+    from joulefl.server.runs.folder import default_folder
 
     source, assignments, out = (str(context.run_config[key]) for key in ("scenario", "set", "out"))
     overrides = {"run.reply_timeout_s": REPLY_TIMEOUT_S} | parse_overrides(shlex.split(assignments))
     scenario = load_scenario(source, overrides)
-    folder = Path(out or new_folder(Path("runs"), Path(source).stem)).absolute()
-    with RunLoop(scenario, folder, bool(context.run_config["resume"])) as loop:
+    resume = bool(context.run_config["resume"])
+    folder = Path(out or default_folder(source, scenario, resume)).absolute()
+    with RunLoop(scenario, folder, resume) as loop:
         summary = loop.run(grid)
         write_report(folder)
     print(describe(summary, folder))

@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from joulefl.allocator.base import Problem
 from joulefl.core import cost
 from joulefl.core.records import Decision, Exchange, Floats, Ints, Observation
-from joulefl.core.scenario import Scenario
 from joulefl.server.network.time_fit import TimeFit
 from joulefl.server.network.timing import Timed
 
@@ -120,8 +118,8 @@ class ProcessorFit:
         guesses = np.column_stack([per_round, per_step, problem.cycles_per_sample, np.ones(count)])
         self._devices = TimeFit(guesses, (1.5, 1.5, 1.5, 0.7), _COMPUTE_JITTER_S)
         self._server = TimeFit([(_FIRST_SERVER_S, _FIRST_SERVER_S / 2)], (1.5, 1.5), _COMPUTE_JITTER_S)
-        scenario = edited(problem.scenario, "devices", cycles_per_round=(0.0,), cycles_per_step=(0.0,))
-        scenario = edited(scenario, "server", cycles_per_gradient=1.0)
+        scenario = problem.scenario.edited("devices", cycles_per_round=(0.0,), cycles_per_step=(0.0,))
+        scenario = scenario.edited("server", cycles_per_gradient=1.0)
         self._rest = replace(problem, scenario=scenario, cycles_per_sample=np.zeros(count))
 
     @property
@@ -143,8 +141,7 @@ class ProcessorFit:
         rest, given = self._rest, self._rest.scenario.devices
         encode = given.encode_cycles_per_weight or (rest.codec.encode_cycles_per_weight,)
         decode = given.decode_cycles_per_weight or (rest.deltas.decode_cycles_per_weight,)
-        scenario = edited(
-            problem.scenario,
+        scenario = problem.scenario.edited(
             "devices",
             cycles_per_round=tuple(per_round.tolist()),
             cycles_per_step=tuple(per_step.tolist()),
@@ -154,7 +151,7 @@ class ProcessorFit:
         per_gradient = float(self._server.costs[0, 1]) * scenario.server.freq_max_hz
         return replace(
             problem,
-            scenario=edited(scenario, "server", cycles_per_gradient=per_gradient),
+            scenario=scenario.edited("server", cycles_per_gradient=per_gradient),
             cycles_per_sample=per_sample,
             shaping_cycles=rest.shaping_cycles * float(factor.mean()),
         )
@@ -187,7 +184,3 @@ class ProcessorFit:
         rest = self._rest.cycles(plan.devices, 0, plan.bits, plan.steps, plan.downlink_bits, plan.survey)
         amounts = np.column_stack([np.ones(len(steps)), steps, steps * plan.batch, rest])
         return amounts * ((plan.batch > 0) / plan.freq_hz)[:, None]
-
-
-def edited(scenario: Scenario, section: str, **settings: Any) -> Scenario:
-    return scenario.model_copy(update={section: getattr(scenario, section).model_copy(update=settings)})

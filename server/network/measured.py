@@ -14,7 +14,7 @@ from joulefl.core.probes import PROBE, ProbeReply, ProbeRequest
 from joulefl.core.records import Bools, Exchange, Ints, Observation, State
 from joulefl.server.network import timing
 from joulefl.server.network.base import Charge, Network, Readings
-from joulefl.server.network.fleet_fit import LinkFit, ProcessorFit, edited
+from joulefl.server.network.fleet_fit import LinkFit, ProcessorFit
 from joulefl.server.network.probing import Prober, ProbeSchedule
 from joulefl.server.network.timing import Timed
 from joulefl.server.roster import Roster
@@ -42,8 +42,8 @@ class MeasuredNetwork(Network):
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
         scenario, count = problem.scenario, len(problem.fleet)
-        scenario = edited(scenario, "server", freq_min_hz=scenario.server.freq_max_hz)
-        scenario = edited(scenario, "codec", charge_cycles=True, charge_headers=True)  # Nothing real is free.
+        scenario = scenario.edited("server", freq_min_hz=scenario.server.freq_max_hz)
+        scenario = scenario.edited("codec", charge_cycles=True, charge_headers=True)  # Nothing real is free.
         self.problem = problem = replace(problem, scenario=scenario)
         self._now, self._sleep = now, sleep
         self._links, self._processors = LinkFit(count), ProcessorFit(problem)

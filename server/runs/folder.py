@@ -8,7 +8,7 @@ import json
 import logging
 import secrets
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,7 @@ class RunFolder:
         self.path, self._asked, self._resume = path, asked, resume
         self.scenario = self._check()
         """The one to run: for a resume, the stored one."""
-        self._lock = FileLock(path / _LOCK, blocking=False, thread_local=False)
+        self._lock = ExitStack()
         self._checkpoints = Checkpoints(path)
         self._log: RoundLog | None = None
         self._log_state: State | None = None
@@ -70,15 +70,7 @@ class RunFolder:
 
     def open(self, identity: dict[str, str]) -> dict[str, State] | None:
         """Take the folder for the task of this `identity`, and return its checkpoint if it has one."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            raise InputError(f"{self.path} is in use by another run: choose another folder") from None
-        except OSError as error:
-            if is_full_disk(error):
-                raise
-            raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
+        self._lock.enter_context(locked(self.path, "run"))
         try:
             self._check()  # Another run may have come and gone since the first check.
             states = self.stored_states(identity)
@@ -139,7 +131,25 @@ class RunFolder:
     def close(self) -> None:
         if self._log is not None:
             self._log.close()
-        self._lock.release()
+        self._lock.close()
+
+
+def locked(folder: Path, holder: str) -> AbstractContextManager[object]:
+    """Make a folder and lock it, until the context ends. `holder` names what else might be using it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(folder / _LOCK, blocking=False, thread_local=False).acquire()
+    except Timeout:
+        raise InputError(f"{folder} is in use by another {holder}: choose another folder") from None
+    except OSError as error:
+        if is_full_disk(error):
+            raise
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def default_folder(source: str, scenario: Scenario, resume: bool) -> Path:
+    """Return the folder under runs/ for a command that names none: a new one, or the one to resume."""
+    return latest_folder(Path("runs"), scenario) if resume else new_folder(Path("runs"), Path(source).stem)
 
 
 def new_folder(parent: Path, label: str) -> Path:

@@ -29,6 +29,13 @@ def test_uncommenting_every_default_of_an_init_file_changes_nothing(tmp_path):
     assert load_scenario(tmp_path / "s.toml") == load_scenario("headline")
 
 
+@pytest.mark.parametrize("folder", [{}, {"task.data_dir": "mnist"}])
+@pytest.mark.parametrize("typed", ["MNIST", "MNIST_Sample"])
+def test_the_spelling_of_a_data_set_changes_no_other_setting(typed, folder):
+    plain = load_scenario("mnist", {"task.dataset": typed.lower().replace("_", "-")} | folder)
+    assert load_scenario("mnist", {"task.dataset": typed} | folder).settings() == plain.settings()
+
+
 def test_the_settings_page_is_the_one_that_the_model_generates():
     page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text(encoding="utf-8")
     assert page.endswith(reference_page()), "run: python -m joulefl.core.describe docs/settings.md"

@@ -82,6 +82,12 @@ def test_a_folder_of_another_search_or_in_use_is_refused(tmp_path):
     assert len(trials_in(tmp_path)) == 1
 
 
+def test_a_file_in_the_place_of_the_folder_is_bad_input(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(joulefl.InputError, match="cannot write to"):
+        tune("lms", "fixed", 1, tmp_path / "file")
+
+
 def test_a_search_with_no_winner_says_so_and_writes_no_scenario(tmp_path):
     with pytest.raises(joulefl.JouleflError, match="none of 1 trials reached the target"):
         search(tmp_path, 1, (1e-4,), patience=0.005)

@@ -18,6 +18,9 @@ OutOption = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one in runs/.")
 ]
 ResumeOption = Annotated[bool, typer.Option("--resume", help="Continue from the run folder's checkpoint.")]
+TensorBoardOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Also write TensorBoard's event files here.")
+]
 CredentialsOption = Annotated[
     Path, typer.Option(metavar="DIR", help="This service's or device's own folder from `joulefl provision`.")
 ]

@@ -11,6 +11,7 @@ from joulefl.commands.options import (
     ScenarioArgument,
     SeedOption,
     SetOption,
+    TensorBoardOption,
     scenario_from,
 )
 from joulefl.core.errors import InputError
@@ -26,16 +27,13 @@ def run(
     seed: SeedOption = None,
     out: OutOption = None,
     resume: ResumeOption = False,
-    tensorboard: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Also write TensorBoard's event files here.")
-    ] = None,
+    tensorboard: TensorBoardOption = None,
 ) -> None:
     """Train in one process, and write a run folder."""
     scenario = scenario_from(source, assignments, seed)
-    from joulefl.server.runs.folder import RunFolder, latest_folder, new_folder
+    from joulefl.server.runs.folder import RunFolder, default_folder
 
-    if out is None:
-        out = latest_folder(Path("runs"), scenario) if resume else new_folder(Path("runs"), Path(source).stem)
+    out = out or default_folder(source, scenario, resume)
     RunFolder(out, scenario, resume)  # Refuse a folder before torch's slow import.
     from joulefl.lab import simulation
     from joulefl.server.callbacks.console import ProgressBar, describe

@@ -15,6 +15,7 @@ from joulefl.commands.options import (
     ScenarioArgument,
     SeedOption,
     SetOption,
+    TensorBoardOption,
     scenario_from,
     stop_on_sigterm,
 )
@@ -107,9 +108,7 @@ def server(
             metavar="DIR", help="Resume the newest run in DIR if it is unfinished, else start one there."
         ),
     ] = None,
-    tensorboard: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Also write TensorBoard's event files here.")
-    ] = None,
+    tensorboard: TensorBoardOption = None,
     linger: Annotated[
         float,
         typer.Option(min=0, max=1e9, metavar="SECONDS", help="Keep the metrics up this long after the run."),
@@ -132,14 +131,12 @@ def server(
     from joulefl.server.callbacks.console import ProgressBar, describe
     from joulefl.server.callbacks.reload import TargetReload
     from joulefl.server.callbacks.tensorboard import TensorBoard
-    from joulefl.server.runs.folder import latest_folder, new_folder
+    from joulefl.server.runs.folder import default_folder
     from joulefl.server.runs.restart import next_run
 
     if runs:
         out, resume = next_run(loaded, runs)
-    elif resume:
-        out = out or latest_folder(Path("runs"), loaded)
-    out = out or new_folder(Path("runs"), Path(scenario).stem)
+    out = out or default_folder(scenario, loaded, resume)
     callbacks: list[Callback] = [TargetReload(scenario, parse_overrides(assignments or ()))]
     stop_on_sigterm()
     with ExitStack() as stack:

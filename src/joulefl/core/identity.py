@@ -24,7 +24,7 @@ _PARTS = {
 #: Floats are the same if they differ by less than this share of their tensor's norm. Processors round
 #: differently, by about a thousandth of it.
 _TOLERANCE = 1e-4
-_BLOCK, _PROJECTIONS = 1024, 4
+_BLOCK, _PROJECTIONS, _PRIME = 1024, 4, 2**31 - 1
 
 
 def require_same_task(expected: Mapping[str, str], found: Mapping[str, str], what: str) -> None:
@@ -85,10 +85,10 @@ def _projections(numbers: NDArray[Any], index: int) -> NDArray[np.float64]:
 
 def _noise(indices: NDArray[Any]) -> NDArray[np.float64]:
     """Return [index, projection], of size 0.5 to 1.5 and either sign, the same in every version of NumPy."""
-    cells = (indices[:, None] * _PROJECTIONS + np.arange(1, _PROJECTIONS + 1)) % 2_147_483_647
+    cells = (indices[:, None] * _PROJECTIONS + np.arange(1, _PROJECTIONS + 1)) % _PRIME
     for _ in range(3):
-        cells = (cells * cells + 1_013_904_223) % 2_147_483_647
-    return (cells / 2_147_483_647 + 0.5) * (1 - 2 * (cells & 1))
+        cells = (cells * cells + 1_013_904_223) % _PRIME
+    return (cells / _PRIME + 0.5) * (1 - 2 * (cells & 1))
 
 
 def code_digest(file: Path, name: str, root: Path, package: str = "") -> str:
@@ -98,7 +98,7 @@ def code_digest(file: Path, name: str, root: Path, package: str = "") -> str:
     `package`, only its modules do. Nothing is run.
     """
     files, texts = [file], [name]
-    for path in files:  # It grows.
+    for path in files:  # The loop appends the files that each one imports.
         try:
             tree = ast.parse(path.read_bytes())
         except (SyntaxError, ValueError, OSError):
@@ -129,10 +129,9 @@ def _imports(tree: ast.Module, path: Path, root: Path) -> Iterator[Path]:
                 place = path.joinpath(*[".."] * level).resolve() if level else root
                 for part in f"{prefix}.{alias.name}".strip(".").split("."):
                     place = place / part
-                    if place != root / "joulefl":
-                        yield place
-                    else:
+                    if place == root / "joulefl":
                         break
+                    yield place
 
 
 def _canonical(node: Any) -> str:

@@ -16,7 +16,7 @@ from pydantic_core import ErrorDetails
 from joulefl.core.errors import InputError
 from joulefl.core.files import SLASH_ADVICE, read_toml, user_path
 from joulefl.core.scenario import IMPORT_KEYS, PATH_KEYS, Origin, Scenario
-from joulefl.core.settings.base import Section
+from joulefl.core.settings.base import Section, as_list, folded
 from joulefl.core.settings.changes import Change
 from joulefl.core.settings.defaults import dependent_defaults
 from joulefl.core.settings.profile import PROFILES, overruled_by
@@ -25,8 +25,7 @@ from joulefl.core.tables import Table, differing, flatten, nested
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 MAX_FILE_BYTES = 10_000_000
-#: A preset states this for MNIST, and it holds for no other task.
-_GUESS = "policy.expected_samples"
+_EXPECTED_SAMPLES = "policy.expected_samples"
 
 #: What a setting that must match a pattern should be, in words.
 _PATTERNS = {
@@ -46,7 +45,11 @@ class _Layers:
     """If the lowest layer is a resolved scenario: the keys in it that nobody stated."""
 
     def under(self, upper: Table, preset: str = "") -> "_Layers":
-        """Add a layer: the user's own, or a preset. Defaults and profiles follow what it sets."""
+        """Return these layers with `upper` on top: a user's settings, or those of the named `preset`.
+
+        Values that were only defaults go if `upper` brings other defaults, and so do those that a profile in
+        `upper` replaces.
+        """
         stated = {key: value for key, value in self.values.items() if key not in self.defaulted}
         stale = differing(dependent_defaults(stated), dependent_defaults(stated | upper))
         if "devices.names" in upper:
@@ -55,7 +58,7 @@ class _Layers:
         if (profile := upper.get("devices.profile")) is not None:
             gone |= {key for key in self.defaulted if key.startswith("devices.") and key != "devices.count"}
             gone |= {f"devices.{name}" for name in overruled_by(profile)}
-            names = [str(name).strip().lower().replace("_", "-") for name in _listed(profile)]
+            names = [folded(str(name)) for name in as_list(profile)]
             origin = replace(origin, profiles=tuple(name for name in names if name in PROFILES))
         chosen = origin.chosen - gone if preset else (origin.chosen - gone).union(upper)
         return _Layers(
@@ -83,14 +86,16 @@ def load_scenario(
         layers = _read_layers(source)
     layers = layers.under(flatten(overrides or {}) | ({} if seed is None else {"run.seed": seed}))
     settings = dependent_defaults(layers.values) | layers.values
-    if settings.get("task.dataset", "mnist-sample") == "mnist-sample" and settings.get("task.data_dir"):
+    dataset = folded(settings.get("task.dataset", "mnist-sample"))
+    if dataset == "mnist-sample" and settings.get("task.data_dir"):  # The sample needs no folder.
         settings["task.dataset"] = "mnist"
     origin = layers.origin
-    if _GUESS not in origin.chosen and (guess := _preset_settings(origin).get(_GUESS)):
-        is_mnist = settings.get("task.dataset", "mnist") in ("mnist", "mnist-sample")
-        settings[_GUESS] = guess if is_mnist and not settings.get("task.factory") else None
+    if _EXPECTED_SAMPLES not in origin.chosen and (guess := _preset_settings(origin).get(_EXPECTED_SAMPLES)):
+        # Presets state it for MNIST, and it holds for no other task.
+        is_mnist = dataset in ("mnist", "mnist-sample") and not settings.get("task.factory")
+        settings[_EXPECTED_SAMPLES] = guess if is_mnist else None
     scenario = validated(settings, source)
-    if len(_listed(settings.get("devices.profile") or ())) > len(origin.profiles):  # A file of the user's.
+    if len(as_list(settings.get("devices.profile") or ())) > len(origin.profiles):  # A file of the user's.
         supplied = {f"devices.{name}" for name in scenario.devices.model_fields_set} - settings.keys()
         origin = replace(origin, chosen=origin.chosen | supplied)
     return scenario.with_origin(origin)
@@ -104,11 +109,8 @@ def validated(settings: Table, source: str | Path) -> Scenario:
         raise InputError(f"{source}: {_explain(error.errors()[0])}") from None
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
 def _resolved(values: Table, origin: Origin) -> _Layers:
+    """Return the layer of a scenario in which every default is filled in already."""
     stated = origin.chosen.union(_preset_settings(origin))
     return _Layers(values, origin, frozenset(values.keys() - stated))
 

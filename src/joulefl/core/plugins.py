@@ -20,6 +20,7 @@ from joulefl.core.files import user_path
 _named: set[str] = set()
 #: Each file that was run: its module, and the text that it and its neighbours then had.
 _files: dict[Path, tuple[ModuleType, dict[Path, bytes | None]]] = {}
+#: Within `read_once`: the module of each file that has been loaded.
 _held: ContextVar[dict[Path, ModuleType] | None] = ContextVar("held", default=None)
 
 

@@ -90,6 +90,10 @@ class Scenario(Section):
         due = [c for c in self.changes if c.round <= round_number and getattr(c, name) is not None]
         return getattr(max(due, key=lambda change: change.round), name) if due else default
 
+    def edited(self, section: str, **settings: Any) -> Self:
+        """Return a copy with some settings of one section replaced. They are not validated."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=settings)})
+
     def settings(self) -> Table:
         """Return every setting by its dotted key, with None for those that are unset."""
         changes = [change.model_dump(mode="json", exclude_none=True) for change in self.changes]

@@ -46,7 +46,7 @@ def export_onnx(stored: StoredModel, folder: Path, out: Path) -> float:
     try:
         import onnxruntime
     except ImportError:
-        raise InputError('export needs an extra: pip install "joulefl[export]"') from None
+        raise InputError("export needs an extra: in the checkout, pip install '.[export]'") from None
 
     examples, failures = _examples(stored, folder), []
     with torch.no_grad(), stored.task.blame("the model") if stored.task else contextlib.nullcontext():
@@ -110,7 +110,10 @@ def _exported(module: nn.Module, examples: list[Any], outputs: list[Any], dynamo
 
 
 def _dynamic_axes(batches: list[Any], role: str) -> dict[str, dict[int, str]]:
-    """Name each tensor, and each of its axes whose size varies. Axes that vary alike share a name."""
+    """Name each tensor, and each of its axes whose size varies. Axes that vary alike share a name.
+
+    The first two of the batches hold 3 samples and 1, which gives away the axis of samples.
+    """
     shapes = [[tensor.shape for tensor in _tensors(batch)] for batch in batches]
     found, axis_names = {}, dict[tuple[int, ...], str]()
     for name, seen in zip(_names(batches[0], role), zip(*shapes, strict=True), strict=True):
@@ -140,13 +143,8 @@ def _difference(session: Any, example: Any, output: Any) -> float:
     for result, tensor in zip(results, _tensors(output), strict=True):
         expected = to_numpy(tensor).astype(float)
         finite = np.isfinite(expected)
-        np.testing.assert_allclose(
-            result.astype(float),
-            expected,
-            0,
-            _TOLERANCE * np.abs(expected[finite]).max(initial=1e-3),
-            strict=True,
-        )
+        allowed = _TOLERANCE * np.abs(expected[finite]).max(initial=1e-3)
+        np.testing.assert_allclose(result.astype(float), expected, rtol=0, atol=allowed, strict=True)
         largest = max(largest, float(np.abs(result[finite] - expected[finite]).max(initial=0)))
     return largest
 

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from joulefl.core.files import user_path
 
 T = TypeVar("T")
-MAX_BATCH = 65_536
+MAX_BATCH, MAX_DEVICES = 65_536, 10_000
 
 
 class Section(BaseModel):
@@ -35,9 +35,14 @@ class Section(BaseModel):
             raise ValueError(f"{low} ({getattr(self, low):g}) is above {high} ({getattr(self, high):g})")
 
 
-def _folded(value: Any) -> Any:
+def folded(value: Any) -> Any:
     """Spell a built-in name as we do: ``Fashion_MNIST`` is ``fashion-mnist``. Import paths stay as typed."""
     return value.strip().lower().replace("_", "-") if isinstance(value, str) and ":" not in value else value
+
+
+def as_list(value: Any) -> list[Any]:
+    """A setting that takes a list also takes a single value."""
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _absolute(path: str) -> str:
@@ -66,7 +71,7 @@ def name_or_import_path(names: Collection[str]) -> AfterValidator:
     return AfterValidator(check)
 
 
-Folded = BeforeValidator(_folded)
+Folded = BeforeValidator(folded)
 FilePath = Annotated[
     str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), AfterValidator(_absolute)
 ]
@@ -82,6 +87,4 @@ Cycles = Annotated[float, Field(gt=0, le=1e15)]
 TorchDevice = Annotated[str, Folded, Field(pattern=r"^(cpu|cuda(:\d+)?|mps)$")]
 
 #: One value for all devices, or a list that is repeated until every device has one.
-PerDevice = Annotated[
-    tuple[T, ...], BeforeValidator(lambda v: v if isinstance(v, list | tuple) else (v,)), Field(min_length=1)
-]
+PerDevice = Annotated[tuple[T, ...], BeforeValidator(as_list), Field(min_length=1)]

@@ -1,11 +1,14 @@
 """The processors: the devices and the edge server."""
 
 from collections import Counter
-from typing import Annotated, Self
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from joulefl.core.settings.base import (
+    MAX_DEVICES,
     Cycles,
     FilePath,
     Frequency,
@@ -17,7 +20,6 @@ from joulefl.core.settings.base import (
 )
 from joulefl.core.settings.profile import with_profiles
 
-MAX_DEVICES = 10_000
 DeviceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")]
 
 
@@ -90,20 +92,19 @@ class Devices(Section):
         for name, count in Counter(map(str.lower, self.names)).items():
             if count > 1:  # Logs, host names and some file systems ignore case.
                 raise ValueError(f"names must differ by more than their case, but {count} are {name}")
-        lows, highs = self.freq_min_hz, self.freq_max_hz
-        if any(lows[i % len(lows)] > highs[i % len(highs)] for i in range(self.count)):
+        if any(low > high for low, high in self._by_device(self.freq_min_hz, self.freq_max_hz)):
             raise ValueError("freq_min_hz is above freq_max_hz")
-        clocks, powers = self.freq_steps_hz or ((),), self.power_steps_w or ((),)
-        if any(
-            len(powers[i % len(powers)]) not in (0, len(clocks[i % len(clocks)])) for i in range(self.count)
-        ):
+        tables = self._by_device(self.freq_steps_hz or [()], self.power_steps_w or [()])
+        if any(powers and len(powers) != len(clocks) for clocks, powers in tables):
             raise ValueError("power_steps_w needs one power for each of a device's freq_steps_hz")
-        idle, limits = self.idle_power_w, self.power_limit_w or ()
-        if limits and any(limits[i % len(limits)] <= idle[i % len(idle)] for i in range(self.count)):
+        if any(limit <= idle for limit, idle in self._by_device(self.power_limit_w or (), self.idle_power_w)):
             raise ValueError("power_limit_w counts idling too, so it must be above idle_power_w")
         if self.excused and (unknown := set(self.excused) - set(self.all_names)):
             raise ValueError(f"excused names {min(unknown)}, which is not one of the devices")
         return self
+
+    def _by_device(self, *settings: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+        return islice(zip(*map(cycle, settings), strict=False), self.count)
 
     @property
     def all_names(self) -> tuple[str, ...]:

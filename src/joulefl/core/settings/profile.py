@@ -9,13 +9,22 @@ from typing import Any, Self
 from pydantic import TypeAdapter, ValidationError, model_validator
 
 from joulefl.core.files import read_toml, user_path
-from joulefl.core.settings.base import Cycles, Frequency, Kappa, NonNegative, PerDevice, Section
+from joulefl.core.settings.base import (
+    MAX_DEVICES,
+    Cycles,
+    Frequency,
+    Kappa,
+    NonNegative,
+    PerDevice,
+    Section,
+    as_list,
+    folded,
+)
 
 log = logging.getLogger(__name__)
 
 PROFILES = {path.stem: path for path in sorted((Path(__file__).parents[1] / "profiles").glob("*.toml"))}
 MAX_FILE_BYTES = 100_000
-MAX_DEVICES = 10_000
 _CLOCK_KEYS = {"freq_min_hz", "freq_max_hz", "freq_steps_hz"}
 _POWER_KEYS = {"kappa", "power_steps_w"}
 
@@ -66,7 +75,7 @@ class Profile(Section):
 
 def read_profile(source: str | Path) -> Profile:
     """Return a built-in profile or a file's. A ValueError says what is wrong."""
-    path = PROFILES.get(str(source).strip().lower().replace("_", "-")) or user_path(source)
+    path = PROFILES.get(folded(str(source))) or user_path(source)
     if not path.is_file():
         raise ValueError(f"profile {source}: no such file. The built-in profiles are {', '.join(PROFILES)}")
     try:
@@ -74,11 +83,8 @@ def read_profile(source: str | Path) -> Profile:
         return Profile.model_validate({key.lower(): value for key, value in table.items()})
     except ValidationError as error:
         first = error.errors()[0]
-        raise ValueError(
-            ": ".join(
-                map(str, (f"profile {source}", *first["loc"], first["msg"].removeprefix("Value error, ")))
-            )
-        ) from None
+        parts = f"profile {source}", *map(str, first["loc"]), first["msg"].removeprefix("Value error, ")
+        raise ValueError(": ".join(parts)) from None
     except ValueError as error:
         raise ValueError(f"profile {source}: {error}") from None
 
@@ -112,13 +118,13 @@ def with_profiles(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[st
     sources, read = _sources(named), _read_all(named)
     profiles = [read[source] for source in sources]
     tables = [profile.settings() for profile in profiles]
-    taken = set(settings).union(*(keys for keys in (_CLOCK_KEYS, _POWER_KEYS) if keys & settings.keys()))
+    stated = set(settings).union(*(keys for keys in (_CLOCK_KEYS, _POWER_KEYS) if keys & settings.keys()))
     if "power_steps_w" in settings and not settings.get("freq_steps_hz"):
-        taken -= {"freq_steps_hz"}
+        stated -= {"freq_steps_hz"}
     offered = set().union(*tables)
-    if offered <= taken:
+    if offered <= stated:
         log.warning("devices.profile has no effect: the scenario itself sets everything that it gives.")
-    for key in sorted(offered - taken):
+    for key in sorted(offered - stated):
         lacking = [source for source, table in zip(sources, tables, strict=True) if key not in table]
         if lacking and defaults[key] is None:
             raise ValueError(
@@ -126,13 +132,13 @@ def with_profiles(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[st
             )
         default = defaults[key][0] if defaults[key] else ()
         settings[key] = [table.get(key, default) for table in tables]
-    if "power_steps_w" in offered - taken and "freq_steps_hz" in taken:
+    if "power_steps_w" in offered - stated and "freq_steps_hz" in stated:
         settings |= _at_the_clocks_set(profiles, settings)
     return settings
 
 
 def _sources(named: object) -> list[str]:
-    return [str(source) for source in (named if isinstance(named, list | tuple) else [named])]
+    return [str(source) for source in as_list(named)]
 
 
 def _read_all(named: object) -> dict[str, Profile]:

@@ -2,21 +2,18 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from joulefl.core.errors import InputError
 from joulefl.core.files import write_atomically
 from joulefl.core.scenario import Scenario
 from joulefl.lab.batch import Run, as_stored, kept_summary, require_same_tasks, run_on
-from joulefl.lab.sweep.plan import MANIFEST, POLICY, Plan, make_plan, with_seed
+from joulefl.lab.sweep.plan import MANIFEST, POLICY, Plan, make_plan
 from joulefl.lab.sweep.results import Results, read_results
 from joulefl.lab.workers import open_workers
-from joulefl.server.runs.folder import SCENARIO
+from joulefl.server.runs.folder import SCENARIO, locked
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +81,7 @@ def run_plan(plan: Plan, out: Path, jobs: int | None = None, ray: str | None = N
         one_of_each = {folder.parent: scenario for scenario, folder in left}
         for _ in workers.each(_check_scenario, list(one_of_each.values())):
             pass
-        with _locked(out):
+        with locked(out, "comparison or sweep"):
             write_atomically(
                 out / MANIFEST, plan.manifest.model_dump_json(indent=2, exclude_none=True).encode()
             )
@@ -123,9 +120,9 @@ def _continued(plan: Plan, out: Path) -> tuple[Plan, list[Run]]:
     for variant, scenario in zip(plan.manifest.variants, plan.scenarios, strict=True):
         stored = next((out / variant.folder).glob(f"[0-9]*/{SCENARIO}"), None)
         if stored and stored.parent.name.isdecimal():
-            run = as_stored(with_seed(scenario, int(stored.parent.name)), stored.parent)
+            run = as_stored(scenario.edited("run", seed=int(stored.parent.name)), stored.parent)
             earlier.append((run, stored.parent))
-            scenario = with_seed(run, scenario.run.seed)
+            scenario = run.edited("run", seed=scenario.run.seed)
         scenarios.append(scenario)
     manifest = plan.manifest.model_copy(update={"scenario": scenarios[0]})
     return replace(plan, manifest=manifest, scenarios=scenarios), earlier
@@ -136,13 +133,3 @@ def _check_scenario(scenario: Scenario) -> None:
     from joulefl.server.loop import RunLoop
 
     RunLoop(scenario, None)
-
-
-def _locked(out: Path) -> AbstractContextManager[object]:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        return FileLock(out / ".lock", blocking=False).acquire()
-    except Timeout:
-        raise InputError(f"{out} is in use by another comparison or sweep") from None
-    except OSError as error:
-        raise InputError(f"cannot write to {out}: {error.strerror}") from None

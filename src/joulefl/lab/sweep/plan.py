@@ -93,14 +93,10 @@ class Plan:
     def runs(self, out: Path) -> list[tuple[Scenario, Path]]:
         """Return every run, seed by seed: a sweep that is stopped early has covered its whole grid."""
         return [
-            (with_seed(scenario, seed), out / variant.folder / str(seed))
+            (scenario.edited("run", seed=seed), out / variant.folder / str(seed))
             for seed in self.manifest.seeds
             for variant, scenario in zip(self.manifest.variants, self.scenarios, strict=True)
         ]
-
-
-def with_seed(scenario: Scenario, seed: int) -> Scenario:
-    return scenario.model_copy(update={"run": scenario.run.model_copy(update={"seed": seed})})
 
 
 def parse_values(text: str) -> list[Any]:
@@ -117,7 +113,7 @@ def parse_grid(policies: Iterable[str], assignments: Iterable[str]) -> dict[str,
     """Return the grid of the options ``--policies a,b`` and ``--vary key=a,b,c``."""
     names = ",".join(policies)
     grid: dict[str, list[Any]] = {}
-    for assignment in [f"{POLICY}={names}"] * bool(names) + list(assignments):
+    for assignment in [f"{POLICY}={names}", *assignments] if names else assignments:
         key, equals, values = assignment.partition("=")
         if not equals:
             raise InputError(f"--vary {assignment}: write it as key=a,b,c, such as devices.count=5,10,20")
@@ -159,7 +155,7 @@ def make_plan(
         seen[resolved] = variant.folder
         variants.append(variant)
         scenarios.append(scenario)
-    for seed in (min(seeds), max(seeds)):
+    for seed in (min(seeds), max(seeds)):  # Refuses a seed that is out of range.
         load_scenario(scenarios[0], seed=seed)
     manifest = Manifest(
         source=str(source),
@@ -192,7 +188,7 @@ def _check(grid: Mapping[str, Sequence[Any]], overrides: Mapping[str, Any], seed
     count = math.prod(map(len, grid.values()))
     if count > MAX_VARIANTS:
         raise InputError(f"the grid has {count:,} points; the limit is {MAX_VARIANTS:,}")
-    if len(seeds[: MAX_RUNS + 1]) * count > MAX_RUNS:
+    if len(seeds[: MAX_RUNS + 1]) * count > MAX_RUNS:  # `len` overflows on a huge range.
         raise InputError(f"too many seeds: the limit is {MAX_RUNS:,} runs in all")
     if not seeds or len(set(seeds)) < len(seeds):
         raise InputError("give one or more seeds, each once")

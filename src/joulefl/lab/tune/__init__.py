@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-from filelock import FileLock, Timeout
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
@@ -21,9 +20,10 @@ from joulefl.core.errors import InputError, JouleflError
 from joulefl.core.files import write_atomically
 from joulefl.core.loader import load_scenario
 from joulefl.core.scenario import Scenario
-from joulefl.core.tables import flatten
+from joulefl.core.tables import differing, flatten
 from joulefl.lab.tune.pruning import SeedRun, projected_j, run_trial, total_j
 from joulefl.lab.tune.space import Space, in_effect, nearest, neighbourhood, search_space
+from joulefl.server.runs.folder import locked
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,8 @@ BEST, JOURNAL = "best.toml", "trials.jsonl"
 _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
 #: Trials before the sampler starts to model the results. Its default of 10 is a third of a small search.
 _RANDOM_TRIALS = 3
-#: A few dozen trials cannot cover ten wide ranges, so most stay near the best one.
+#: A few dozen trials cannot cover ten wide ranges. So only one in so many is drawn from the whole space, and
+#: the others change this many settings of the best trial.
 _GLOBAL_EVERY, _CHANGED_SETTINGS = 5, 3
 
 Settings = Mapping[str, Any]
@@ -81,9 +82,8 @@ def tune(
     if base.targets.best:
         raise InputError("tuning finds the least energy to a target: set targets.accuracy to a number")
     space = {key: limits for key, limits in search_space(base, codec).items() if key not in held}
-    with _open_study(
-        out, {"scenario": base.identity(), "seeds": list(seeds), "space": sorted(space)}
-    ) as study:
+    search = {"scenario": base.identity(), "seeds": list(seeds), "space": sorted(space)}
+    with _open_study(out, search) as study:
         starts = [nearest(space, in_effect(base) | dict(guess)) for guess in guesses]
         while len(done := study.get_trials(deepcopy=False, states=_FINISHED)) < trials:
             trial = _ask(study, space, starts, done)
@@ -105,19 +105,13 @@ def tune(
 @contextmanager
 def _open_study(out: Path, search: dict[str, Any]) -> Iterator[optuna.Study]:
     """Yield the folder's study. One that was begun for another search is refused."""
-    out.mkdir(parents=True, exist_ok=True)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
-        lock = FileLock(out / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"{out} is in use by another search") from None
-    with lock:
+    with locked(out, "search"):
         study = _load_study(out / JOURNAL)
         if not study.get_trials(deepcopy=False, states=_FINISHED):
             study.set_user_attr("search", search)
-        old, new = flatten(study.user_attrs["search"]), flatten(search)
-        if differing := [key for key in old.keys() | new.keys() if old.get(key) != new.get(key)]:
-            key = min(differing).removeprefix("scenario.")
+        if keys := differing(flatten(study.user_attrs["search"]), flatten(search)):
+            key = min(keys).removeprefix("scenario.")
             raise InputError(f"{out} holds a search that differs in {key}: choose another folder")
         for interrupted in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
             study.tell(interrupted.number, state=TrialState.FAIL)
