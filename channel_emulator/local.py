@@ -1,7 +1,7 @@
 """The emulator as a library."""
 
-from joulefl.channel_emulator import ledger
 from joulefl.channel_emulator.radio import Radio
+from joulefl.core import billing, cost
 from joulefl.core.records import Bill, Channel, Work
 from joulefl.core.scenario import Scenario
 
@@ -19,4 +19,5 @@ class LocalEmulator:
         return radio.channel(round_number, time_s)
 
     def charge(self, scenario: Scenario, work: Work) -> Bill:
-        return ledger.charge(scenario, work)
+        """The ledger: return the time and energy of what an exchange really did."""
+        return billing.charge(scenario, cost.make_fleet(scenario.devices), work)

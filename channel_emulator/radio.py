@@ -17,7 +17,9 @@ from joulefl.core.scenario import Scenario
 logger = logging.getLogger(__name__)
 
 #: The share of uploads that the default fade margin loses, and the links that are sampled to find it.
-OUTAGE, PROBES = 0.05, 4000
+_OUTAGE, _SAMPLED_LINKS = 0.05, 4000
+#: They are sampled at random times within the deadline, or within this if it is longer.
+_LEAST_SPAN_S = 100
 
 
 def make_model(scenario: Scenario) -> ChannelModel:
@@ -79,18 +81,19 @@ class Radio:
         return Links(blurred(seen.direct), None if seen.cascade is None else blurred(seen.cascade))
 
     def _find_margin_db(self) -> float:
-        """Return the margin that all but `OUTAGE` of estimates stay within, by sampling the model."""
+        """Return the margin that all but `_OUTAGE` of estimates stay within, by sampling the model."""
         scenario = self.scenario
         ratios: list[float] = []
         generator = rng.generator(scenario.run.seed, "margin")
-        spans = generator.uniform(
-            0, max(scenario.targets.within_s, 100), PROBES // scenario.devices.count + 4
-        )
-        for round_number, time_s in enumerate(scenario.channel.estimate_age_s + spans, 1):
+        rounds = _SAMPLED_LINKS // scenario.devices.count + 4
+        times_s = generator.uniform(0, max(scenario.targets.within_s, _LEAST_SPAN_S), rounds)
+        for round_number, time_s in enumerate(scenario.channel.estimate_age_s + times_s, 1):
             actual = self._links(round_number, time_s)
             estimate, reflection = self._estimate(actual, round_number, time_s), None
-            if estimate.cascade is not None:  # A surface tuned to an estimate flatters it.
+            if (
+                estimate.cascade is not None
+            ):  # Phases fitted to an estimate add up its errors too, in its favour.
                 reflection = np.exp(-1j * np.angle(1 / estimate.direct @ estimate.cascade))
             online = self._model.online(round_number, time_s)
             ratios.extend((estimate.gain(reflection) / actual.gain(reflection))[online])
-        return max(10 * float(np.log10(np.quantile(ratios or [1.0], 1 - OUTAGE))), 0.0)
+        return max(10 * float(np.log10(np.quantile(ratios or [1.0], 1 - _OUTAGE))), 0.0)

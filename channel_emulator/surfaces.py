@@ -28,6 +28,7 @@ MAX_HOPS, MAX_PATHS = 4096, 2**20
 LIGHT_MPS = 299_792_458.0
 LOS_EXPONENT, LOS_SHADOWING_DB = 1.98, 3.1
 NLOS_EXPONENT, NLOS_SHADOWING_DB = 3.19, 8.2
+#: An element's gain is π·cos(elevation)^(2·PATTERN_Q).
 PATTERN_Q = 0.285
 MEAN_CLUSTERS, MAX_RAYS_IN_CLUSTER, RAY_SPREAD_RAD = 1.8, 30, np.radians(5)
 
@@ -67,8 +68,8 @@ class Hop:
         offset_rad = generator.laplace(0, RAY_SPREAD_RAD / 2**0.5, mean_rad.shape)
         self._azimuth_rad, self._elevation_rad = (mean_rad + offset_rad).T
         self._cluster_dip = np.maximum(-np.sin(mean_rad[:, 1]), 1e-9)
-        self._reach = np.repeat(generator.random(clusters), sizes)
-        self._sight = generator.random()
+        self._reach_share = np.repeat(generator.random(clusters), sizes)
+        self._los_draw = generator.random()
         self._exponent = np.append(LOS_EXPONENT, np.full(sizes.sum(), NLOS_EXPONENT))
         spread_db = np.append(LOS_SHADOWING_DB, np.full(sizes.sum(), NLOS_SHADOWING_DB))
         self._shadow_db = generator.normal(0, spread_db)
@@ -83,7 +84,7 @@ class Hop:
         reach_m, scatterers_m = self._scatterers(source_m, sink_m, length_m)
         path_m = np.append(length_m, reach_m + np.linalg.norm(sink_m - scatterers_m, axis=1))
         above = scatterers_m[:, 2] >= 0
-        share = np.append(self._sight < los_probability(length_m), above / max(above.sum(), 1))
+        share = np.append(self._los_draw < los_probability(length_m), above / max(above.sum(), 1))
         seen_m = np.vstack([end_m, scatterers_m]) - self._surface_m
         x, y, z = seen_m.T / np.maximum(np.linalg.norm(seen_m, axis=1), 1e-9)
         in_front = x * self._surface_m[0] < 0  # The surface is parallel to y and z, and faces the origin.
@@ -94,7 +95,7 @@ class Hop:
 
     def _scatterers(self, source_m: Floats, sink_m: Floats, length_m: float) -> tuple[Floats, Floats]:
         """Return each scatterer's distance from the source, and its [x, y, z]."""
-        reach_m = 1 + self._reach * (length_m - 1)
+        reach_m = 1 + self._reach_share * (length_m - 1)
         # A cluster under the ground comes a fifth nearer, as often as it takes.
         excess = np.maximum(reach_m * self._cluster_dip / source_m[2], 1)
         reach_m *= 0.8 ** np.ceil(-np.log(excess) / np.log(0.8))
@@ -119,7 +120,7 @@ class Surface:
         place_m = np.array(ris.position_m[index]) if ris.position_m else behind_m
         self._hops = [
             Hop(rng.generator(seed, "scatterers", index, device), place_m, leaves_surface=device < 0)
-            for device in (*range(count), -1)
+            for device in (*range(count), -1)  # -1 is the access point.
         ]
         sizes = [len(hop) for hop in self._hops]
         self._splits = np.cumsum(sizes)[:-1]

@@ -17,7 +17,8 @@ from joulefl.core.scenario import Scenario
 
 log = logging.getLogger(__name__)
 
-_PASSING = (
+#: Failures that may pass, so that the call is worth repeating.
+_TRANSIENT = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
@@ -30,7 +31,7 @@ class RemoteEmulator:
 
     def __init__(self, address: str, credentials: Credentials) -> None:
         self._address, self._credentials = address, credentials
-        split_address(address)
+        split_address(address)  # Refuses a malformed one.
         self._channel = dial(address, credentials)
         self._scenario: Scenario | None = None
         self._described = pb.Scenario()
@@ -56,11 +57,10 @@ class RemoteEmulator:
     def _call(self, method: str, request: Any, scenario: Scenario) -> bytes:
         call = self._channel.unary_unary(f"/{wire.SERVICE}/{method}")
         timeout_s, began_s = scenario.run.join_timeout_s, time.monotonic()
+        attempt_s = min(timeout_s or 60, 60)
         for attempt in count():
             try:  # The first try fails at once, so that we can say why. gRPC then waits for the emulator.
-                return bytes(
-                    call(request.SerializeToString(), min(timeout_s or 60, 60), wait_for_ready=attempt > 0)
-                )
+                return bytes(call(request.SerializeToString(), attempt_s, wait_for_ready=attempt > 0))
             except grpc.RpcError as error:
                 code, reason = error.code(), error.details()
             if code == grpc.StatusCode.INVALID_ARGUMENT:
@@ -69,7 +69,7 @@ class RemoteEmulator:
                 probe(self._address, self._credentials, EMULATOR)
             except UnreachableError as error:
                 reason = str(error)
-            if code not in _PASSING:
+            if code not in _TRANSIENT:
                 raise JouleflError(f"the emulator at {self._address} failed: {reason}")
             if timeout_s and time.monotonic() - began_s > timeout_s:
                 break

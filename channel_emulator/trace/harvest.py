@@ -9,7 +9,7 @@ import pandas as pd
 
 from joulefl.channel_emulator.trace.log import is_time
 from joulefl.channel_emulator.trace.table import is_numeric, listed, numbers, read_table, refuse, words
-from joulefl.channel_emulator.trace.times import seconds
+from joulefl.channel_emulator.trace.times import SPREADSHEET_DAYS, seconds
 from joulefl.core.errors import InputError
 from joulefl.core.records import Floats
 from joulefl.core.settings.channel import ChannelSettings
@@ -51,7 +51,7 @@ def _read(path: Path, names: tuple[str, ...]) -> tuple[Floats, Floats]:
     refuse(cells, times_s.duplicated(), "is there twice")
     if words(str(cells.name)) in ("time", "timestamp") and is_numeric(cells) and times_s.max() < 1000:
         why = "may be seconds or a spreadsheet's days: set channel.trace_time_unit"
-        refuse(cells, numbers(cells).between(2e4, 8e4), why)
+        refuse(cells, numbers(cells).between(*SPREADSHEET_DAYS), why)
     order = np.argsort(times_s.to_numpy())
     return times_s.to_numpy()[order], np.column_stack([watts[column] for column in own])[order]
 
@@ -82,6 +82,7 @@ def _columns_of(names: tuple[str, ...], table: pd.DataFrame) -> list[str]:
 
 
 def _whose(column: str) -> str:
+    """Return a column's name without what it measures: ``roof_power_mW`` is ``roof``."""
     return " ".join(re.sub(_MEASURE, "", words(column)).split()) or words(column)
 
 

@@ -37,6 +37,7 @@ _DEVICES = (
     r"(mac|host|imei|beacon|tag|receiver|transmitter) ?(id|name|address|addr|no|number)?",
 )
 _BLANKS = ("", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none")
+#: Columns of numbers that are no readings.
 _OTHERS = r"(unnamed|index|row|seq|id|lat|latitude|lon|lng|longitude|alt|altitude|distance|speed|noise)\b.*"
 
 
@@ -49,14 +50,7 @@ def read_log(settings: ChannelSettings) -> tuple[str, pd.DataFrame]:
 
 
 def _read(path: Path, settings: ChannelSettings) -> tuple[str, pd.DataFrame]:
-    patterns = (re.escape(words(settings.trace_time_column)),) if settings.trace_time_column else _TIMES
-    table = read_table(path, lambda name: bool(_matching([name], patterns)))
-    time, unit_row = _matching(list(table), patterns)[0], ""
-    if len(table) > 1 and not re.search(r"\d", "".join(table.iloc[0])):
-        unit_row, table = table[time].iloc[0], table.iloc[1:]
-    dates = _matching(list(table), ("date",))
-    if dates and dates[0] != time and table[time].head().str.match(r"\d\d?(:|\.\d\d\.)").any():
-        table[time] = table.pop(dates[0]) + " " + table[time]
+    table, time, unit_row = _table_with_times(path, settings.trace_time_column)
     blank = table.apply(lambda cells: cells.str.lower()).isin(_BLANKS)
     others = table.mask(blank).drop(columns=time).dropna(axis=1, how="all")
     device = _device(others, settings)
@@ -80,6 +74,22 @@ def _read(path: Path, settings: ChannelSettings) -> tuple[str, pd.DataFrame]:
     elif len(values) == 1 and settings.trace_device_column is None:
         _require_one_link(others.drop(columns=values), time_s, path)
     return quantity, pd.DataFrame({"link": link, "time_s": readings.line.map(time_s), "db": readings.db})
+
+
+def _table_with_times(path: Path, time_column: str | None) -> tuple[pd.DataFrame, str, str]:
+    """Return the log's cells, the name of its column of times, and that column's cell in a row of units.
+
+    A column of dates beside one of times of day is joined to it.
+    """
+    patterns = (re.escape(words(time_column)),) if time_column else _TIMES
+    table = read_table(path, lambda name: bool(_matching([name], patterns)))
+    time, unit_row = _matching(list(table), patterns)[0], ""
+    if len(table) > 1 and not re.search(r"\d", "".join(table.iloc[0])):
+        unit_row, table = table[time].iloc[0], table.iloc[1:]
+    dates = _matching(list(table), ("date",))
+    if dates and dates[0] != time and table[time].head().str.match(r"\d\d?(:|\.\d\d\.)").any():
+        table[time] = table.pop(dates[0]) + " " + table[time]
+    return table, time, unit_row
 
 
 def is_time(column: str) -> bool:
@@ -133,6 +143,7 @@ def _values(table: pd.DataFrame, settings: ChannelSettings) -> list[str]:
         return [_named(columns, name, "trace_value_columns") for name in settings.trace_value_columns]
     named = {kind: _measuring(columns, kind) for kind in QUANTITIES}
     rows = {kind: table[names].notna().any(axis=1).sum() for kind, names in named.items()}
+    # The best quantity that has over half as many readings as the commonest one.
     fuller = (named[kind] for kind in QUANTITIES if 2 * rows[kind] > max(rows.values()))
     if values := named.get(settings.trace_quantity or "") or next(fuller, None):
         # Beside "RSRP", a "neighbour RSRP" is no second device. A "RSRP 2" may be.
@@ -163,23 +174,25 @@ def _quantity(columns: list[str], values: pd.Series, settings: ChannelSettings) 
     named, typical = next((kind for kind in QUANTITIES if _measuring(columns, kind)), None), values.median()
     if named:
         return "gain-db" if named == "gain" and typical < 0 else named
-    if -130 < typical < -20 or 0 < typical < 1e-3:
+    if -130 < typical < -20 or 0 < typical < 1e-3:  # Unnamed, but typical of dBm or of a linear gain.
         return "rssi" if typical < 0 else "gain"
     raise InputError(f"set channel.trace_quantity to what {listed(columns)} hold: {', '.join(QUANTITIES)}")
 
 
-def _possible(value: pd.DataFrame, quantity: str, settings: ChannelSettings) -> pd.Series:
+def _possible(readings: pd.DataFrame, quantity: str, settings: ChannelSettings) -> pd.Series:
     """Return which readings a radio could have made, and report the others."""
     _, low, high = QUANTITIES[quantity]
     if quantity.startswith("gain") and settings.trace_mean_gain_db is not None:
         high = 100
-    elif quantity.startswith("gain") and value.db.median() > -10:
+    elif quantity.startswith("gain") and readings.db.median() > -10:
         raise InputError("these are relative gains: set channel.trace_mean_gain_db")
-    possible = value.db.between(low, high, inclusive="neither")
-    bad = value[~possible].sort_values("line")
+    possible = readings.db.between(low, high, inclusive="neither")
+    bad = readings[~possible].sort_values("line")
     where = [f"line {row.line}, {row.column!r}: {row.read:g}" for row in bad.head(5).itertuples()]
-    if len(bad) > len(value) / 2:
-        raise InputError(f"most readings are impossible for {quantity} ({where[0]}): see trace_quantity")
+    if len(bad) > len(readings) / 2:
+        raise InputError(
+            f"most readings are impossible for {quantity} ({where[0]}): see channel.trace_quantity"
+        )
     if where:
         logger.warning("%s: skipped %d impossible readings (%s)", settings.trace, len(bad), "; ".join(where))
     return possible

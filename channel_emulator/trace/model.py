@@ -15,7 +15,7 @@ from joulefl.core.scenario import Scenario
 
 logger = logging.getLogger(__name__)
 
-#: By default a link is lost after this many of its usual intervals, the 90th percentile of them.
+#: By default a link is lost after a silence of this many times the 90th percentile of its intervals.
 GAP_INTERVALS = 10
 
 
@@ -42,11 +42,12 @@ class TraceModel(ChannelModel):
         self._period_us = int(time_us.max() + typical_us)
         usual_us = [np.quantile(own, 0.9, method="lower") if len(own) else typical_us for own in steps_us]
 
-        laps, own = np.divmod(np.arange(count), len(links))
-        self._axis_us, self._origin_us = link * self._period_us + time_us, own * self._period_us
-        self._shift_us = (laps / (laps.max() + 1) * self._period_us).astype(np.int64)
-        self._first = starts[own]
-        self._gap_us = GAP_INTERVALS * np.array(usual_us)[own]
+        # With more devices than links, each link is replayed several times, at evenly spaced offsets.
+        repeat, replayed = np.divmod(np.arange(count), len(links))
+        self._axis_us, self._origin_us = link * self._period_us + time_us, replayed * self._period_us
+        self._shift_us = (repeat / (repeat.max() + 1) * self._period_us).astype(np.int64)
+        self._first = starts[replayed]
+        self._gap_us = GAP_INTERVALS * np.array(usual_us)[replayed]
         if settings.trace_gap_s is not None:
             self._gap_us = np.full(count, settings.trace_gap_s * 1e6)
         self._db = series.to_numpy() * (-1 if quantity == "path-loss" else 1)
@@ -82,7 +83,7 @@ class TraceModel(ChannelModel):
         if devices.names and any(own) and not all(own):
             missing = devices.names[own.index("")]
             raise InputError(f"{self.scenario.channel.trace}: no readings for {missing!r} of devices.names")
-        if len(self.scenario.channel.trace_value_columns or ()) < 2:
+        if len(self.scenario.channel.trace_value_columns or ()) < 2:  # Sort so that pi-2 precedes pi-10.
             links.sort(key=lambda link: (re.sub(r"\d+", lambda run: run[0].zfill(20), link.lower()), link))
         return links[: devices.count]
 

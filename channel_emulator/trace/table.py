@@ -66,6 +66,7 @@ def read_table(path: Path, is_time: Callable[[str], bool]) -> pd.DataFrame:
 def _find_header(lines: list[str], is_time: Callable[[str], bool]) -> tuple[str, int, list[str]]:
     """Return the separator, the lines above the header, and the header: the widest row that heads times."""
     kept = [(at, line.removeprefix("# ")) for at, line in enumerate(lines) if words(line)]
+    # A candidate's rank is its number of columns, then the share of the next lines that have a time.
     found, best = None, (2, 0.0)
     for place, (at, line) in enumerate(kept):
         names = line.strip()[:1000]

@@ -11,6 +11,9 @@ from joulefl.core.settings.channel import ChannelSettings
 
 _DAY_S = 86_400
 _MAX_SPAN_S = 10 * 365 * _DAY_S
+#: A spreadsheet stores a date as days since 1900. These are the years 1954 to 2119.
+SPREADSHEET_DAYS = (2e4, 8e4)
+#: Each unit's seconds and names. "xb5s" is what becomes of "µs" in a file that is not Unicode.
 _UNITS = {
     "ns": (1e-9, "ns|nanos|nanoseconds?"),
     "us": (1e-6, "us|μs|µs|xb5s|usecs?|micros|microseconds?"),
@@ -26,7 +29,8 @@ _TIME_OF_DAY = r"(?i)\d\d?:[\d:.,]+( ?[ap]m|z|[-+][\d:]+)?"
 def seconds(cells: pd.Series, links: pd.Series, unit_row: str, settings: ChannelSettings) -> pd.Series:
     """Return the seconds since the earliest of a column of numbers, epochs, times of day or dates."""
     form, first = settings.trace_date_format, cells.iloc[0]
-    if not form and is_numeric(cells.head(1)) and not re.fullmatch(r"(19|20)\d{12}", first):
+    is_packed_date = re.fullmatch(r"(19|20)\d{12}", first)  # 20240304100000
+    if not form and is_numeric(cells.head(1)) and not is_packed_date:
         times = numbers(cells)
         unit = settings.trace_time_unit or _unit(words(f"{cells.name} {unit_row}"), times)
         times = (times - times.min()) * _UNITS[unit][0]
@@ -34,19 +38,21 @@ def seconds(cells: pd.Series, links: pd.Series, unit_row: str, settings: Channel
         times = pd.to_timedelta(cells, errors="coerce").dt.total_seconds()
     else:
         times = _dates(cells, form)
-        if not re.search("%[djxc]", form) if form else re.fullmatch(_TIME_OF_DAY, first):
+        lacks_dates = not re.search("%[djxc]", form) if form else re.fullmatch(_TIME_OF_DAY, first)
+        if lacks_dates:
             times = _past_midnight(cells, times, links)
     refuse(cells, ~((times - times.median()).abs() < _MAX_SPAN_S / 2), "is no time, or years from the others")
     return times - times.min()
 
 
 def _unit(name: str, times: pd.Series) -> str:
+    """Return the unit that a column's name states, or else the one that makes its numbers a recent date."""
     typical = times.median()
     named = (unit for unit, (_, names) in _UNITS.items() if re.search(rf"\b({names})\b", name))
     epochs = (unit for unit in ("ns", "us", "ms") if typical * _UNITS[unit][0] > 1e8)
     if unit := next(named, None) or next(epochs, None):
         return unit
-    if 2e4 < typical < 8e4:  # A spreadsheet counts days from 1900.
+    if SPREADSHEET_DAYS[0] < typical < SPREADSHEET_DAYS[1]:
         if "date" in name or times.max() - times.min() < 1:
             return "day"
         if np.median(np.diff(np.unique(times))) < 0.05:

@@ -13,7 +13,7 @@ from joulefl.client.hardware.polling import COMMAND, command_in, output_of, prin
 from joulefl.core.errors import InputError
 
 SUPPLIES = "sys/class/power_supply"
-PERIOD_S = 5.0
+BATTERY_PERIOD_S = 5.0
 _J_PER_WH = 3600.0
 _JOULES = {"j": 1.0, "kj": 1e3, "mwh": 1e-3 * _J_PER_WH, "wh": _J_PER_WH, "kwh": 1e3 * _J_PER_WH}
 

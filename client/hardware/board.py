@@ -10,6 +10,7 @@ from joulefl.client.hardware.polling import output_of
 
 #: The low bits of ``vcgencmd get_throttled``, which hold now. Sixteen places up, they have held since boot.
 THROTTLING = {1: "under-voltage", 2: "frequency capped", 4: "throttled", 8: "soft temperature limit"}
+THROTTLING_NOW = sum(THROTTLING)
 #: The least and the most watts that a board can draw, by the start of its name. The least is well below any
 #: published idle power, and the most is what its recommended supply delivers at 5.1 V.
 _POWER_RANGES_W = {

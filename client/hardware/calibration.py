@@ -57,7 +57,7 @@ def calibrate(scenario: Scenario, instruments: Instruments, seconds: float, max_
         notes.append(f"{key} is UNCALIBRATED: {cause}. {stand_in}.")
         if published:
             power[key] = published.idle_power_w if key == "idle_power_w" else published.power_at(steps_hz)
-    if instruments.has_throttled:
+    if instruments.throttling_seen:
         notes.append("The board was throttled meanwhile. Cool it or mend its supply, then calibrate again.")
     found = {"board": model, "calibrated": True, "freq_steps_hz": steps_hz}
     return Calibration(Profile.model_validate(found | power | cycles), timings, notes)

@@ -25,6 +25,7 @@ from joulefl.core.scenario import Scenario
 
 #: A prediction misses if it is off by more than both of these. The device's work is one part of a round.
 TOLERANCE, _JITTER_S = 0.3, 5e-4
+#: How many batch sizes are timed. Every second one is left out of the fit, to check it.
 _BATCHES = 7
 _STEPS = (1, 4)
 _WIDTHS = (1.0, 2.0, 4.0)
@@ -38,7 +39,7 @@ class Plan:
     steps: int
     batch: int
     bits: float
-    """A weight, both ways."""
+    """Bits a weight, up and down."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Bench:
         return float(encoding), float(self.deltas.decode_cycles(bits, per_weight=1.0))
 
     def _delta(self, bits: float) -> tuple[bytes, np.ndarray]:
-        """A small step of the model. One too small to code goes whole, which costs next to nothing."""
+        """Return a coded change of the model, and the weights after it. A tiny model is sent uncoded."""
         if self.deltas.is_whole(bits):
             return b"", self._weights
         change = self._gradient * np.float32(-1e-3 / (np.abs(self._gradient).max() or 1))
@@ -129,7 +130,7 @@ def measure_cycles(
     times_s = time_jobs([*map(bench.round, plans), *codings], seconds)
     rounds_s, codings_s = times_s[: len(plans)], times_s[len(plans) :].reshape(-1, len(_WIDTHS))
 
-    weight_s = np.zeros(2)
+    weight_s = np.zeros(2)  # To encode and to decode one weight at 1 bit.
     efforts = np.array([bench.efforts(bits) for bits in _WIDTHS]).T
     weight_s[: len(codings_s)] = (codings_s / efforts[: len(codings_s)]).mean(axis=1)
     codec_s = np.array([bench.efforts(plan.bits) for plan in plans]) @ weight_s

@@ -142,7 +142,7 @@ def check_throttling() -> Finding:
             "warn", "throttling", f"unknown: {error}", "Install vcgencmd, and join the group video"
         )
     if causes := board.throttling_causes(mask | mask >> 16):
-        detail = f"{causes} ({'now' if mask & 0xF else 'since boot'})"
+        detail = f"{causes} ({'now' if mask & board.THROTTLING_NOW else 'since boot'})"
         return Finding("warn", "throttling", detail, "Use the official power supply, and a heat sink or fan")
     return Finding("ok", "throttling", "none since boot")
 
@@ -150,7 +150,7 @@ def check_throttling() -> Finding:
 def check_meter(name: str | None, root: Path) -> Finding:
     if name is None:
         found = []
-        for kind in FIXES if board.is_raspberry_pi(root) else [kind for kind in FIXES if kind != "pmic"]:
+        for kind in (kind for kind in FIXES if kind != "pmic" or board.is_raspberry_pi(root)):
             with suppress(InputError):
                 open_meter(kind, root)
                 found.append(f"--meter {kind}")

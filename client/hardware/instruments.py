@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from joulefl.client.hardware import board
-from joulefl.client.hardware.battery import PERIOD_S, Battery, open_battery
+from joulefl.client.hardware.battery import BATTERY_PERIOD_S, Battery, open_battery
 from joulefl.client.hardware.clock import Clock
 from joulefl.client.hardware.meters import SHUNT_FIX, Meter, Metered, implausible, open_meter, power_now_w
 from joulefl.client.hardware.polling import Poller
@@ -36,8 +36,8 @@ class Instruments:
         self._reported: Metered | None = None
         self._health: dict[str, float] = {}
         self._charge: dict[str, float] = {}
-        self.has_throttled = 0
-        """The causes of throttling that were seen, as a mask."""
+        self.throttling_seen = 0
+        """A mask of every cause in `board.THROTTLING` that was seen."""
         self._clock_is_fixed = False
         self._signal: tuple[float, float | None] = (-STATUS_PERIOD_S, None)
         self._mention_fixed_clock()
@@ -94,13 +94,13 @@ class Instruments:
         temperature_c = board.temperature_c(self.root)
         status = {} if temperature_c is None else {"temperature_c": temperature_c}
         try:
-            status["throttled"] = mask = board.throttled_mask() & 0xF
+            status["throttled"] = mask = board.throttled_mask() & board.THROTTLING_NOW
             if mask:
                 status["freq_hz"] = board.real_clock_hz()
         finally:
             self._health = status
-        if mask & ~self.has_throttled:
-            self.has_throttled |= mask
+        if mask & ~self.throttling_seen:
+            self.throttling_seen |= mask
             log.warning("The board is slowed down: %s.", board.throttling_causes(mask))
 
     def poll_battery(self) -> None:
@@ -136,11 +136,10 @@ def open_instruments(
         held = stack.enter_context(closing(Clock(root))) if wants_clock(clock, root) else None
         instruments = Instruments(held, found, root, open_battery(battery, root))
         if instruments.battery:
-            with suppress(
-                OSError, ValueError
-            ):  # The poller reports it. Joining should not beat its first turn.
+            # Read it once now, since the device may join before the poller has. The poller reports failures.
+            with suppress(OSError, ValueError):
                 instruments.poll_battery()
-            stack.enter_context(closing(Poller("the battery", instruments.poll_battery, PERIOD_S)))
+            stack.enter_context(closing(Poller("the battery", instruments.poll_battery, BATTERY_PERIOD_S)))
         if board.is_raspberry_pi(root):
             stack.enter_context(closing(Poller("the throttling", instruments.poll_status, STATUS_PERIOD_S)))
         yield instruments

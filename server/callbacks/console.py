@@ -53,7 +53,7 @@ def share_done(status: Status) -> float | None:
     """Return the largest share that is used of the rounds, the time and the energy. None if all are open."""
     totals, run, targets = status.totals, status.scenario.run, status.targets
     has_deadline = targets.within_s < NO_DEADLINE_S and (run.stop_at_target or targets.best or not run.rounds)
-    limits = run.rounds, targets.within_s * has_deadline, targets.energy_j
+    limits = run.rounds, targets.within_s if has_deadline else None, targets.energy_j
     used = totals.rounds, totals.time_s, totals.energy_j
     return max((min(u / limit, 1.0) for u, limit in zip(used, limits, strict=True) if limit), default=None)
 

@@ -27,7 +27,7 @@ class TargetReload(Callback):
         self, source: str | Path, overrides: Mapping[str, Any] | None = None, every_s: float = 0.5
     ) -> None:
         self._source, self._overrides, self._every_s = source, overrides, every_s
-        self._read_at = time.monotonic()
+        self._read_at_s = time.monotonic()
         self._original = load_scenario(source, overrides)
         self._last_read: Scenario | str = self._original
         self._handled: Scenario | str = self._original
@@ -44,12 +44,13 @@ class TargetReload(Callback):
         return status.targets.model_copy(update={n: v for n, v in scenario.targets if n not in scheduled})
 
     def after_round(self, status: Status, record: Round) -> Targets | None:
-        if self._offered and status.targets == self._offered[0]:  # It refuses a target beyond its metric.
+        # The run may have refused the last offer, for a target that its metric cannot reach.
+        if self._offered and status.targets == self._offered[0]:
             self._targets = self._offered[1]
         self._offered = None
-        if time.monotonic() - self._read_at < self._every_s:
+        if time.monotonic() - self._read_at_s < self._every_s:
             return None
-        self._read_at = time.monotonic()
+        self._read_at_s = time.monotonic()
         previous, self._last_read = self._last_read, self._read()
         if self._last_read != previous or previous == self._handled:
             return None

@@ -11,10 +11,12 @@ from joulefl.core.records import Decision, Exchange, Floats, Ints, Observation
 from joulefl.server.network.time_fit import TimeFit
 from joulefl.server.network.timing import Timed
 
+#: The guess at a link before it is measured.
 _FIRST_DELAY_S, _FIRST_RATE_BPS = 0.01, 10e6
-#: Where the scenario gives none: the cycles of a round and of a step, and the server's seconds.
+#: Guesses where the scenario has none: the cycles of a round and of a step, and the server's seconds.
 _FIRST_CYCLES, _FIRST_SERVER_S = 1e6, 1e-3
 _LINK_JITTER_S, _COMPUTE_JITTER_S = 0.002, 0.0005
+#: The server's fit is one of a single device.
 _SERVER = np.zeros(1, dtype=np.int64)
 
 
@@ -74,25 +76,27 @@ class LinkFit:
         self._fit.restart(series[0].exchange.plan.devices[clean], amounts[clean], seconds[clean])
 
     def compare(self, together: Sequence[Timed], alone: Sequence[Timed], slot: int) -> None:
-        """Learn how far the link is shared, from a short and a long request to a crowd and to one of it."""
+        """Learn `sharing` and `message_s` from a short and a long request, sent to several devices `together`
+        and then `alone` to the one at `slot` among them."""
         others = len(together[0].clean) - 1
 
         def bit_s(short: Timed, long: Timed, at: int) -> float:
             more_s = max(long.transit_s[at] - short.transit_s[at], 0) + _LINK_JITTER_S / 4
             return float(more_s / (long.exchange.downlink_bits[at] - short.exchange.downlink_bits[at]))
 
-        slower = bit_s(together[0], together[1], slot) / bit_s(alone[0], alone[1], 0)
+        alone_bit_s = bit_s(alone[0], alone[1], 0)
+        slower = bit_s(together[0], together[1], slot) / alone_bit_s
         sharing = min(max((slower - 1) / others, 0.0), 1.0)
         short = together[0].exchange
-        bits_s = (short.downlink_bits[slot] + short.uplink_bits[slot]) * bit_s(alone[0], alone[1], 0)
+        bits_s = (short.downlink_bits[slot] + short.uplink_bits[slot]) * alone_bit_s
         each_s = (together[0].transit_s[slot] - alone[0].transit_s[0]) / others - sharing * bits_s
-        share = 0.5 if self.knows_sharing else 1.0
-        self.sharing += share * (sharing - self.sharing)
-        self.message_s += share * (max(float(each_s), 0.0) / 2 - self.message_s)
+        weight = 0.5 if self.knows_sharing else 1.0
+        self.sharing += weight * (sharing - self.sharing)
+        self.message_s += weight * (max(float(each_s), 0.0) / 2 - self.message_s)
         self.knows_sharing = True
 
     def _rows(self, timed: Timed) -> tuple[Floats, Floats]:
-        """Return the amounts and the seconds to fit. A crowd makes each of a device's bits count for more."""
+        """Return the amounts and the seconds to fit. On a shared link, each bit takes longer."""
         exchange, count = timed.exchange, len(timed.clean)
         bits = np.stack([exchange.downlink_bits, exchange.uplink_bits], axis=1)
         bit_s = self._fit.costs[exchange.plan.devices, 1:]
@@ -121,6 +125,7 @@ class ProcessorFit:
         scenario = problem.scenario.edited("devices", cycles_per_round=(0.0,), cycles_per_step=(0.0,))
         scenario = scenario.edited("server", cycles_per_gradient=1.0)
         self._rest = replace(problem, scenario=scenario, cycles_per_sample=np.zeros(count))
+        """The problem without the costs that are fitted one by one, so that it counts only the rest."""
 
     @property
     def server_s(self) -> float:

@@ -20,12 +20,12 @@ from joulefl.server.network.timing import Timed
 from joulefl.server.roster import Roster
 from joulefl.server.transport.exchange import DirectGrid, Traffic
 
-#: A surprise on a link is looked into at once if it comes to this share of the latency limit.
-_MATTERS = 0.15
-#: The policy is told the processors' costs again once one has moved by this much, in logs.
-_NEWS = 0.1
+#: A link is probed at once if its time is off its prediction by this share of the latency limit.
+_URGENT_SHARE = 0.15
+#: The policy is told the processors' costs again once the logarithm of one has moved by this much.
+_COST_CHANGE = 0.1
 #: Besides `run.reply_timeout_s`, a reply may take this many times as long as expected.
-_PATIENCE = 4.0
+_TIMEOUT_FACTOR = 4.0
 #: A device that has missed its probes gets twice as long each time, up to this many times as long.
 _MOST_BACKOFF = 16
 
@@ -48,10 +48,11 @@ class MeasuredNetwork(Network):
         self._now, self._sleep = now, sleep
         self._links, self._processors = LinkFit(count), ProcessorFit(problem)
         self._schedule = ProbeSchedule(count, scenario.network.probe_share)
-        self._told = self._processors.costs
+        self._applied_costs = self._processors.costs
         self._nodes: dict[int, int] = {}
         """Each device's node, also after the roster has forgotten it."""
         self._greetings: dict[int, Traffic] = {}
+        """The bytes of each device's joining, until they are billed."""
         self._backoff = np.ones(count)
         self._round, self._limit_s = 0, scenario.targets.latency_s
         self._counted_until_s: float | None = None
@@ -71,12 +72,13 @@ class MeasuredNetwork(Network):
             due, trials = self._schedule.due(self._round, connected, began_s, self._limit_s, knows_sharing)
         series = self._probed(np.array(due, dtype=np.int64), trials, charged)
         if series:
-            took_s = self._now() - began_s  # Greeting newcomers must not put off the look at a surprise.
+            # Newcomers count for one round at most, or they would use up the time for urgent probes.
+            took_s = self._now() - began_s
             self._schedule.spend(began_s, min(took_s, self._limit_s) if newcomers else took_s)
             self._schedule.probed(self._round, series, trials)
         costs = self._processors.costs
-        if series or np.abs(np.log(costs / self._told)).max() > _NEWS:
-            self.problem, self._told = self._processors.applied(self.problem), costs
+        if series or np.abs(np.log(costs / self._applied_costs)).max() > _COST_CHANGE:
+            self.problem, self._applied_costs = self._processors.applied(self.problem), costs
         return [self._charge(timed) for timed in series]
 
     def _newcomers(self) -> list[int]:
@@ -96,7 +98,9 @@ class MeasuredNetwork(Network):
         """A device with a flat battery is only asked for its readings, which say when it has charged."""
         prober = Prober(self.problem, self._links, self._processors, self._send_probes, self._limit_s)
         able, flat = devices[charged[devices]], devices[~charged[devices]]
-        return (prober.measure(able, trials) if len(able) else []) + (prober.knock(flat) if len(flat) else [])
+        return (prober.measure(able, trials) if len(able) else []) + (
+            prober.ask_readings(flat) if len(flat) else []
+        )
 
     def _send_probes(self, exchange: Exchange, requests: list[ProbeRequest]) -> Timed:
         roster, devices = self._roster, exchange.plan.devices
@@ -124,7 +128,7 @@ class MeasuredNetwork(Network):
 
     def _timeout_s(self, exchange: Exchange) -> float:
         expected_s = self._links.transit_s(exchange) + exchange.cycles / exchange.plan.freq_hz
-        return self.problem.scenario.run.reply_timeout_s + _PATIENCE * float(expected_s.max(initial=0))
+        return self.problem.scenario.run.reply_timeout_s + _TIMEOUT_FACTOR * float(expected_s.max(initial=0))
 
     def settle(self, observation: Observation, exchange: Exchange, readings: Readings) -> Charge:
         """Learn from an exchange. Return it with the measured times and bytes in it, and the bill of that."""
@@ -136,7 +140,9 @@ class MeasuredNetwork(Network):
             return self._charge(Timed.of(exchange, [], {}, self._limit_s))
         timed = self._timed(exchange, readings)
         off_s = np.abs(timed.transit_s - self._links.transit_s(timed.exchange))
-        surprising = np.intersect1d(self._links.update(timed), devices[off_s >= _MATTERS * self._limit_s])
+        surprising = np.intersect1d(
+            self._links.update(timed), devices[off_s >= _URGENT_SHARE * self._limit_s]
+        )
         self._schedule.heard(self._round, timed, surprising)
         if exchange.purpose == "train":
             self._processors.update(timed)

@@ -1,4 +1,9 @@
-"""Probe links between rounds. A round gives one time for several unknowns, and none for a device left out."""
+"""Probe links and processors between rounds.
+
+Rounds alone cannot tell a link's delay from its two rates, and say nothing of a device that is not chosen.
+A probe may hold a trial: a few steps of training that are timed and thrown away. A link is surprising when
+its time is far from what was predicted.
+"""
 
 from collections.abc import Callable
 
@@ -11,8 +16,8 @@ from joulefl.core.records import Bools, Decision, Exchange, Ints
 from joulefl.server.network.fleet_fit import LinkFit, ProcessorFit
 from joulefl.server.network.timing import Timed
 
-#: A probe's bytes should take this many round trips, and its trial or its bytes at most this share of the
-#: latency limit.
+#: A long probe is sized to take this many round trips. Neither it nor a trial may take more than this share
+#: of the latency limit.
 _ROUND_TRIPS, _LIMIT_SHARE = 2.0, 0.15
 _LEAST_BYTES, _SMALL_MODEL_BYTES = 256, 4096
 _LARGE_BATCH, _MANY_STEPS = 256, 3
@@ -34,6 +39,7 @@ class ProbeSchedule:
 
     def __init__(self, devices: int, share: float) -> None:
         self._share, self._paid_off_at_s = share, -np.inf
+        """From this time on, the probes so far have taken no more than their share."""
         self._heard_round, self._fleet_round = np.zeros(devices, dtype=np.int64), 0
         self._signal_dbm: dict[int, float] = {}
         self._surprising: set[int] = set()
@@ -87,7 +93,7 @@ class Prober:
         self._problem, self._links, self._processors, self._send = problem, links, processors, send
         self._most_s = _LIMIT_SHARE * limit_s
 
-    def knock(self, devices: Ints) -> list[Timed]:
+    def ask_readings(self, devices: Ints) -> list[Timed]:
         """Ask only for the devices' readings."""
         return [self._probe(devices)]
 
@@ -108,16 +114,16 @@ class Prober:
         down, up = np.clip(seconds / 8 / links.bit_s(devices).max(axis=0), _LEAST_BYTES, most_bytes)
         times = self._most_s / np.maximum(first.compute_s, 1e-6)
         large = least * np.clip(times, 2, max(_LARGE_BATCH / problem.min_batch, 2))
-        second = self._probe(devices, down=int(down), batch=large.astype(np.int64))
+        second = self._probe(devices, down_bytes=int(down), batch=large.astype(np.int64))
         steps = _MANY_STEPS if problem.scenario.task.local_steps != 1 else 1
-        series = [first, second, self._probe(devices, up=int(up), batch=least, steps=steps)]
+        series = [first, second, self._probe(devices, up_bytes=int(up), batch=least, steps=steps)]
         sent += series[1:] + self._alone(series, int(down))
         links.restart(series)
         self._processors.restart(series)
         return sent
 
     def _alone(self, series: list[Timed], down_bytes: int) -> list[Timed]:
-        """Send the device that a long request held up most as much as the whole crowd got, by itself."""
+        """Learn how far the link is shared, by probing alone the device that a long request delayed most."""
         clean: Bools = np.all([timed.clean for timed in series], axis=0)
         if len(clean) < 2 or not clean.all():
             return []
@@ -125,13 +131,13 @@ class Prober:
         slot = int(more_s.argmax())
         device = series[0].exchange.plan.devices[[slot]]
         times = np.clip(self._most_s / max(more_s[slot], 1e-6), 1, len(clean))
-        alone = [self._probe(device), self._probe(device, down=min(int(times * down_bytes), MAX_PROBE_BYTES))]
+        alone = [self._probe(device), self._probe(device, min(int(times * down_bytes), MAX_PROBE_BYTES))]
         if all(timed.clean.all() for timed in alone):
             self._links.compare(series, alone, slot)
         return alone
 
     def _probe(
-        self, devices: Ints, down: int = 0, up: int = 0, batch: Ints | None = None, steps: int = 1
+        self, devices: Ints, down_bytes: int = 0, up_bytes: int = 0, batch: Ints | None = None, steps: int = 1
     ) -> Timed:
         problem, ones, none = self._problem, np.ones(len(devices)), 0 * devices
         batch, freq_hz = none if batch is None else batch, problem.fleet.freq_max_hz[devices]
@@ -147,10 +153,12 @@ class Prober:
             steps=none + steps,
             downlink_bits=WHOLE * ones,
         )
-        down_bits, up_bits = ((8 * size + problem.header_bits) * ones for size in (down, up))
+        down_bits, up_bits = ((8 * size + problem.header_bits) * ones for size in (down_bytes, up_bytes))
         cycles = self._processors.seconds(plan) * freq_hz
         requests = [
-            ProbeRequest(padding=bytes(down), reply_bytes=up, batch=own, steps=steps, freq_hz=clock_hz)
+            ProbeRequest(
+                padding=bytes(down_bytes), reply_bytes=up_bytes, batch=own, steps=steps, freq_hz=clock_hz
+            )
             for own, clock_hz in zip(batch.tolist(), freq_hz.tolist(), strict=True)
         ]
         return self._send(

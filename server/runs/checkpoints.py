@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 CHECKPOINT, PREVIOUS = "checkpoint.safetensors", "checkpoint-previous.safetensors"
 _LEAST_INTERVAL_S, _SHARE_AT_RISK = 5.0, 0.1
-_BYTES_PER_S = 1e9 / 86_400
+_BYTES_PER_S = 1e9 / 86_400  # 1 GB a day
 _MOST_SHARE_OF_TIME = 0.05
 
 

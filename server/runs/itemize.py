@@ -16,10 +16,8 @@ def parts_j(charges: Iterable[Charge]) -> dict[str, float]:
     for charge in charges:
         exchange, bill = charge.exchange, charge.bill
         cycle_j = bill.compute_energy_j / np.maximum(charge.work.cycles, 1)
-        codec_j, validation_j = (
-            float(cycle_j @ exchange.codec_cycles),
-            float(cycle_j @ exchange.validation_cycles),
-        )
+        codec_j = float(cycle_j @ exchange.codec_cycles)
+        validation_j = float(cycle_j @ exchange.validation_cycles)
         own = {
             "compute": max(float(bill.compute_energy_j.sum()) - codec_j - validation_j, 0.0),
             "codec": codec_j,
@@ -28,7 +26,7 @@ def parts_j(charges: Iterable[Charge]) -> dict[str, float]:
             "server": float(bill.server_energy_j),
         }
         parts["validation"] += validation_j
-        for part, energy_j in own.items():
+        for part, energy_j in own.items():  # All of a test's joules go to "test", and so for "validation".
             parts[exchange.purpose if exchange.purpose in parts else part] += energy_j
     return parts
 

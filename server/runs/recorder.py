@@ -53,7 +53,7 @@ class Recorder:
         deployed: bool,
     ) -> None:
         self._folder, self._identity, self._state, self._deployed = folder, identity, state, deployed
-        self._began = self._checkpoint_due = self._snapshot_due = time.monotonic()
+        self._began_s = self._checkpoint_due_s = self._snapshot_due_s = time.monotonic()
         self._unwritten: Pieces | None = None
         self._inputs = ""
 
@@ -82,11 +82,11 @@ class Recorder:
         if inputs and inputs != self._inputs:
             self._write(self._folder.describe_inputs, inputs)
             self._inputs = inputs
-        if (now := time.monotonic()) >= self._checkpoint_due:
+        if (now := time.monotonic()) >= self._checkpoint_due_s:
             self.checkpoint()
-        elif now >= self._snapshot_due:
+        elif now >= self._snapshot_due_s:
             self._unwritten = [b"".join(self._folder.snapshot(self._state()))]  # A copy: the run goes on.
-            self._snapshot_due = now + _SNAPSHOT_EVERY_S
+            self._snapshot_due_s = now + _SNAPSHOT_EVERY_S
 
     def checkpoint(self) -> None:
         began, snapshot = time.monotonic(), self._folder.snapshot(self._state())
@@ -101,9 +101,9 @@ class Recorder:
         self._unwritten, now = None, time.monotonic()
         every_s, size_bytes = self._folder.scenario.run.checkpoint_every_s, sum(map(len, snapshot))
         if every_s is None:
-            every_s = interval_s(now - self._began, size_bytes, writing_s)
-        self._checkpoint_due = now + every_s
-        self._snapshot_due = now + (_SNAPSHOT_EVERY_S if size_bytes <= _MOST_SNAPSHOT_BYTES else every_s)
+            every_s = interval_s(now - self._began_s, size_bytes, writing_s)
+        self._checkpoint_due_s = now + every_s
+        self._snapshot_due_s = now + (_SNAPSHOT_EVERY_S if size_bytes <= _MOST_SNAPSHOT_BYTES else every_s)
 
     def finish(self, summary: Summary, tensors: dict[str, NDArray[Any]] | None) -> None:
         """Write the result. Both checkpoints hold the run's end, so that damage to one rewinds nothing."""

@@ -1,6 +1,7 @@
 """Whether a command continues a stored run: the user's settings, and the content of its files."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -35,9 +36,8 @@ def continued(stored: Scenario, asked: Scenario, folder: Path, same_targets: boo
         if same_targets or not key.startswith("targets."):
             raise _conflict(folder, key, old, new)
     edited = old | {key: new.get(key) for key in meant}
-    following = differing(
-        dependent_defaults(old), dependent_defaults(edited)
-    )  # As a deadline follows "best".
+    # An edit may bring other defaults: a target of "best" lifts the deadline.
+    following = differing(dependent_defaults(old), dependent_defaults(edited))
     return validated(edited | {key: new[key] for key in following}, folder).with_origin(now)
 
 
@@ -76,11 +76,8 @@ def run_identity(scenario: Scenario, task: Mapping[str, str]) -> dict[str, str]:
         if key != "task.factory" and source.endswith(".py"):
             file = Path(source).resolve()
             parts[f"{key.partition('.')[0]}'s code"] = code_digest(file, name, file.parent)
-    for key, name in (
-        ("channel.trace", ""),
-        ("devices.harvest_w", ""),
-        ("task.start_from", "model.safetensors"),
-    ):
+    file_within = {"channel.trace": "", "devices.harvest_w": "", "task.start_from": "model.safetensors"}
+    for key, name in file_within.items():
         if isinstance(settings[key], str) and (file := Path(settings[key], name)).is_file():
             with file.open("rb") as content:
                 parts[key] = hashlib.file_digest(content, "sha256").hexdigest()[:16]
@@ -99,7 +96,7 @@ def _own_data(scenario: Scenario) -> dict[str, str]:
     content = hashlib.sha256(
         repr([(f.relative_to(root).as_posix(), f.stat().st_size) for f in files]).encode()
     )
-    for path in files[:: -(-len(files) // _MOST_FILES)]:
+    for path in files[:: math.ceil(len(files) / _MOST_FILES)]:
         with path.open("rb") as file:
             content.update(file.read(_MOST_FILE_BYTES))
     project = Path((scenario.task.factory or "").rpartition(":")[0]).absolute().parent

@@ -65,12 +65,8 @@ class RoundLog:
                         break
                     size, last = end, int(match[1])
         if last < self._round - (self._unlogged.rounds if self._unlogged else 0):
-            log.warning(
-                "%s has lost rounds %d to %d. The summary still counts them",
-                self._path,
-                last + 1,
-                self._round,
-            )
+            message = "%s has lost rounds %d to %d. The summary still counts them"
+            log.warning(message, self._path, last + 1, self._round)
         return size
 
     def append(self, record: Round, is_last: bool) -> None:

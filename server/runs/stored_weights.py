@@ -25,17 +25,22 @@ def starting_values(scenario: Scenario, trainer: Trainer) -> Vector:
     read_scenario(folder)  # It explains a folder that holds no run.
     tensors = read_tensors(folder)
     if not scenario.task.accept_changes:
-        parts = ["model"] if tensors else ["model", "weights"]  # A checkpoint holds no frozen weights.
-        require_parts(folder, trainer.identity, parts, "the task that is to go on from task.start_from")
+        what = "the task that is to go on from task.start_from"
+        require_parts(folder, trainer.identity, ["model"], what, finished=bool(tensors))
     try:
         return trainer.values_of(tensors) if tensors else read_values(folder, trainer.layout)[0]
     except ValueError as error:
         raise InputError(f"task.start_from: {error}") from None
 
 
-def require_parts(folder: Path, identity: dict[str, str], parts: list[str], what: str) -> None:
-    """Refuse a task that differs from the run's in any of `parts`."""
-    stored = read_identity(folder)
+def require_parts(
+    folder: Path, identity: dict[str, str], parts: list[str], what: str, finished: bool
+) -> None:
+    """Refuse a task that differs from the run's in any of `parts`.
+
+    An unfinished run has only a checkpoint, which lacks the frozen weights, so those must be the same too.
+    """
+    stored, parts = read_identity(folder), parts if finished else [*parts, "weights"]
     require_same_task({part: stored[part] for part in parts if part in stored}, identity, what)
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from joulefl.core.metric import Metric
 from joulefl.core.scenario import FORMAT, Scenario
 from joulefl.core.settings.run import Targets
+from joulefl.server.callbacks.wording import some_names
 from joulefl.server.runs.record import Summary
 from joulefl.server.runs.totals import Totals
 
 _LATENCY_TOLERANCE = 1.05
 _NEAR_FULL_CLOCK = 0.9
-_MOST_NAMES = 5
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Verdict:
 
     stopped: str
     round: int
-    """After which the model was taken."""
+    """The round after which that model was taken."""
     score: float | None = None
     test_samples: int = 0
     validation: float | None = None
@@ -88,8 +88,7 @@ def _binding_limit(totals: Totals, targets: Targets, metric: Metric, verdict: Ve
             f"Failures bind: {totals.failures} of {totals.uploads} gradients were dropped. The log says why."
         )
     if verdict.untested and not totals.reached:
-        more = len(verdict.untested) - _MOST_NAMES
-        names = ", ".join(verdict.untested[:_MOST_NAMES]) + f" and {more} more" * (more > 0)
+        names = some_names(verdict.untested)
         return f"Coverage binds: the score leaves out {names}. A device in devices.excused is not waited for."
     if targets.best:
         return None

@@ -32,8 +32,9 @@ class Totals:
     clock_share: float = 0.0
     """The sum, over uploads, of the clock as a share of the device's highest."""
     worked_s: float = 0.0
+    """The sum of the latencies of the rounds in which a device worked."""
     latencies_s: Counter[float] = field(default_factory=Counter)
-    """The sum of the latencies of the rounds in which a device worked, and their counts to four digits."""
+    """How often each of those latencies occurred, rounded to four digits."""
 
     @classmethod
     def start(cls, devices: int) -> Self:

@@ -65,6 +65,7 @@ def sweep(
     )
 
     from joulefl.lab.sweep import run_plan, tables
+    from joulefl.server.runs.folder import REPORT
 
     results = run_plan(plan, out, jobs, ray)
     for table in (tables.main_table(results), tables.bill_table(results)):
@@ -72,7 +73,7 @@ def sweep(
         for first, *others in table:
             print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")
         print()
-    print(*tables.notes(results), *tables.verdicts(results), f"Report: {out / 'report.html'}", sep="\n")
+    print(*tables.notes(results), *tables.verdicts(results), f"Report: {out / REPORT}", sep="\n")
 
 
 @app.command()

@@ -50,7 +50,7 @@ def run_many(
 
 def as_stored(scenario: Scenario, folder: Path) -> Scenario:
     """Return the scenario under the settings of the run in `folder`. One of another scenario is refused."""
-    run_folder.RunFolder(folder, scenario, resume=True)
+    run_folder.RunFolder(folder, scenario, resume=True)  # Refuses a folder that holds something else.
     if not (folder / run_folder.SCENARIO).exists():
         return scenario
     stored = run_folder.read_scenario(folder, scenario.origin)
@@ -88,9 +88,8 @@ def require_same_tasks(workers: Workers, runs: Sequence[Run]) -> None:
         if folder and (folder / run_folder.SCENARIO).exists() and not scenario.task.accept_changes:
             stored = as_stored(scenario, folder)
             if run_folder.read_identity(folder):
-                alike.setdefault(stored.model_dump_json(exclude={"run": {"seed"}}), []).append(
-                    (stored, folder)
-                )
+                without_seed = stored.model_dump_json(exclude={"run": {"seed"}})
+                alike.setdefault(without_seed, []).append((stored, folder))
             else:
                 _require_same_data_dir(stored, folder)
     groups = list(alike.values())

@@ -53,7 +53,10 @@ def rehearse(
     make_policy: Callable[[Problem], Policy] | None = None,
     lose_one_in: int = 0,
 ) -> Iterator[Step]:
-    """Yield `run.rounds` steps. Policies see what `alter` makes of a round, and noisy estimates."""
+    """Yield `run.rounds` steps. Policies see what `alter` makes of a round, and noisy estimates.
+
+    With `lose_one_in`, each device's gradient is lost once in so many rounds.
+    """
 
     class Altered(EmulatedNetwork):
         def observe(self, blank: Observation, policy: Policy, state: State) -> Observation:

@@ -74,13 +74,9 @@ def open_model(
         task = load_task(settings.model_copy(update={"data_dir": None}))  # A built-in model needs no data.
     model = build_model(task, scenario.run.seed)
     if not accept_changes:
-        parts = (
-            ["code", "model"] if tensors else ["code", "model", "weights"]
-        )  # Checkpoints lack frozen weights.
+        identity = {"code": code_identity(settings)} | model_identity(model.module)
         try:
-            require_parts(
-                folder, {"code": code_identity(settings)} | model_identity(model.module), parts, "the task"
-            )
+            require_parts(folder, identity, ["code", "model"], "the task", finished=bool(tensors))
         except InputError as error:
             raise InputError(str(error).replace("set task.accept_changes", _ACCEPTING)) from None
     _fill(model.module, tensors or model.export(*read_values(folder, model.layout)), folder)
@@ -90,6 +86,7 @@ def open_model(
 def _lms_layer(folder: Path, tensors: Tensors | None, weights: int) -> nn.Module:
     tensors = tensors or {"weights": read_values(folder, Layout({"weights": (weights,)}))[0]}
     layer = nn.utils.skip_init(nn.Linear, weights, 1, bias=False)
+    # The run's vector "weights" is the one row of the layer's "weight".
     _fill(layer, {name.removesuffix("s"): tensor[None] for name, tensor in tensors.items()}, folder)
     return layer.eval()
 

@@ -220,9 +220,8 @@ def _measured(digest: Digest) -> Chart:
 
 
 def _chosen(digest: Digest) -> Chart:
-    uploads, bits, failures = np.array([(s.uploads, s.bits, s.failures) for s in digest.spans]).transpose(
-        1, 2, 0
-    )
+    sums = np.array([(span.uploads, span.bits, span.failures) for span in digest.spans])
+    uploads, bits, failures = sums.transpose(1, 2, 0)  # Each is [row of devices, span].
     names, rows, edges = list(digest.devices), len(uploads), np.array(_edges(digest))
     height_in = 1.1 + 0.16 * min(max(rows, 6), _MAX_NAMED_ROWS)
     axes = _round_axes(digest, "", wide=True, height_in=height_in)

@@ -23,10 +23,10 @@ MAX_ROWS = 100
 
 @dataclass(slots=True)
 class Usage:
-    """One device's sums. From `sent_bits` on they include its tests and probes."""
+    """One device's sums over its training. `sent_bits` and the fields after it count tests and probes too."""
 
     row: int
-    """In the picture of who was chosen."""
+    """Its row in the picture of who was chosen."""
     idle_power_w: float
     uploads: int = 0
     bits: float = 0.0
@@ -177,7 +177,7 @@ class Digest:
         if self.spans:
             span = self.spans[-1]
             span.charge_shares = self._batteries.shares(span.last.charge_j or {})
-            span.last.devices, span.last.others = [], []  # It has no more use for these.
+            span.last.devices, span.last.others = [], []  # They are summed up already, and take memory.
 
     def _add(self, span: Span, line: Round, before_s: float) -> None:
         sums, parts_j, latency_s = span.sums, span.parts_j, line.latency_s

@@ -50,8 +50,8 @@ def sweep_plots(results: Results) -> Iterator[Plot]:
         return
     few, by_score = len(results.rows) <= _FEW, metric if all(row.wants_best for row in rows) else None
     caption = "Bars are 95% intervals, and dots single seeds." if few else "Numbers are rows of the table."
-    hollow = " A hollow mark had runs that missed the target, and is a lower bound."
-    hollow *= any(row.outcome.missed for row in rows)
+    missed = any(row.outcome.missed for row in rows)
+    hollow = " A hollow mark had runs that missed the target, and is a lower bound." if missed else ""
     caption += hollow
     if by_score:
         title = f"Final {by_score.name} against energy"

@@ -109,6 +109,7 @@ class _Pruner(Callback):
         else:
             run.reached = summary["reached"]
             self._spent(summary["energy_j"], summary["time_s"], summary["rounds"], scenario.targets)
+        # The journal stores each curve, so only a few points are kept: more early ones than late ones.
         kept = np.geomspace(1, max(len(run.curve), 1), _CURVE_POINTS).round().astype(int) - 1
         run.curve = [run.curve[index] for index in np.unique(kept)] if run.curve else []
         return run
