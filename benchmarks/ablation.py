@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from common import Settings, reported_seeds, summaries
 
-import joulefl
 from joulefl.allocator.base import Problem
 from joulefl.allocator.joule.policy import Joule
 from joulefl.core.records import State
 from joulefl.lab.outcome import mean_of, summarise
 
-#: Constants were chosen on seeds below this.
-FIRST_SEED = 100
 #: A run is given up at this many times the controller's mean joules.
 GIVE_UP = 6
 LADDERS = ("devices", "batch", "steps", "bits")
@@ -54,10 +52,9 @@ ROWS = {
 }
 
 
-def summaries(task: str, settings: dict[str, Any], options: argparse.Namespace) -> list[Any]:
-    settings = settings | ({"task.data_dir": options.data / task} if options.data else {})
-    seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)
-    return [joulefl.run(task, overrides=settings, seed=seed).summary for seed in seeds]
+def measure(task: str, settings: Settings, options: argparse.Namespace) -> list[Any]:
+    data = {"task.data_dir": options.data / task} if options.data else {}
+    return summaries(task, settings | data, reported_seeds(options.seeds))
 
 
 def ablate(task: str, options: argparse.Namespace) -> None:
@@ -65,7 +62,7 @@ def ablate(task: str, options: argparse.Namespace) -> None:
     own_j = None
     for name, settings in ROWS.items():
         limit = {"targets.energy_j": GIVE_UP * own_j} if own_j else {}
-        outcome = summarise(summaries(task, settings | limit, options))
+        outcome = summarise(measure(task, settings | limit, options))
         own_j = own_j or outcome.energy_j.value
         ratio = (outcome.energy_j.value or 0) / (own_j or 1)
         print(
@@ -76,7 +73,7 @@ def ablate(task: str, options: argparse.Namespace) -> None:
 def robust_cost(task: str, options: argparse.Namespace) -> None:
     print(f"\n| `optimizer.robust` on `{task}` | Rounds | Energy (J) |\n| --- | --- | --- |")
     for robust in (True, False):
-        runs = summaries(task, {"optimizer.robust": robust}, options)
+        runs = measure(task, {"optimizer.robust": robust}, options)
         rounds = mean_of(each["rounds"] for each in runs)
         print(f"| {str(robust).lower()} | {rounds} | {summarise(runs).energy_j} |", flush=True)
 

@@ -5,21 +5,22 @@ Finished runs are kept in --out, so the command can be stopped and started again
 
 import argparse
 import json
-from hashlib import sha256
 from itertools import accumulate
 from statistics import mean, stdev
 from typing import Any
 
 import numpy as np
-from suite import FIRST_REPORTED_SEED, TUNED, Settings, parse_options, settings_of
+from common import TUNED, Settings, print_table, reported_seeds
+from suite import digest, parse_options, settings_of
 from suite_report import STOCK
 
 from joulefl.core.loader import load_scenario
+from joulefl.core.settings.run import NO_DEADLINE_S
 from joulefl.lab.batch import run_many
 from joulefl.lab.simulation import Result
 
 BEST = {"targets.accuracy": "best"}
-NO_DEADLINE = {"targets.within_s": 1e9}
+NO_DEADLINE = {"targets.within_s": NO_DEADLINE_S}
 #: The weakest battery of a task's fleet. The strongest holds ten times as much.
 WEAKEST_J = {"activity": 0.3, "fashion": 1.0}
 #: A rival tries each of these on a tuning seed, under the same batteries, and keeps the best.
@@ -48,15 +49,15 @@ def outcome(result: Result) -> dict[str, Any]:
 
 def play(case: str, settings: Settings, seed: int, options: argparse.Namespace) -> dict[str, Any]:
     scenario = load_scenario(case, settings_of(case, "joule", options) | settings, seed)
-    digest = sha256(json.dumps(scenario.identity(), sort_keys=True).encode()).hexdigest()[:8]
-    return run_many([(scenario, options.out / "budgets" / f"{case}-{digest}")], jobs=1, extract=outcome)[0]
+    folder = options.out / "budgets" / f"{case}-{digest(scenario)}"
+    return run_many([(scenario, folder)], jobs=1, extract=outcome)[0]
 
 
 def spread(values: list[float], digits: int) -> str:
     return f"{mean(values):.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if len(values) > 1 else "")
 
 
-def best_row(case: str, seeds: range, options: argparse.Namespace) -> str:
+def best_row(case: str, seeds: range, options: argparse.Namespace) -> list[str]:
     """Give "best" the joules that the task's target took, and then no limit at all."""
     budgets_j = [play(case, {}, seed, options)["energy_j"] for seed in seeds]
     limited = [
@@ -71,10 +72,10 @@ def best_row(case: str, seeds: range, options: argparse.Namespace) -> str:
         spread([run["energy_j"] for run in free], 0),
         spread([run["energy_j"] / run["first_j"] for run in free], 1),
     )
-    return f"| `{case}` | {' | '.join(cells)} |"
+    return [f"`{case}`", *cells]
 
 
-def battery_row(case: str, seeds: range, options: argparse.Namespace) -> str:
+def battery_row(case: str, seeds: range, options: argparse.Namespace) -> list[str]:
     """Every policy runs until its batteries are flat. The rivals are tuned under the same batteries."""
     batteries_j = WEAKEST_J[case] * np.geomspace(1, 10, load_scenario(case).devices.count)
     held = BEST | {"devices.idle_power_w": 0.0, "devices.battery_j": batteries_j.tolist()}
@@ -93,19 +94,17 @@ def battery_row(case: str, seeds: range, options: argparse.Namespace) -> str:
         cells.append(
             spread([100 - 100 * play(case, tried[0], s, options)["test_accuracy"] for s in seeds], 1)
         )
-    return f"| `{case}` | {' | '.join(cells)} |"
+    return [f"`{case}`", *cells]
 
 
 def main() -> None:
     options = parse_options(description=__doc__)
     cases = [case for case in options.cases if not case.endswith("-slow")]
-    seeds = range(FIRST_REPORTED_SEED, FIRST_REPORTED_SEED + options.seeds)
-    print("| Task | Target | With its joules | With no limit | Joules | Over the first to that score |")
-    for case in cases:
-        print(best_row(case, seeds, options), flush=True)
-    print("\n| Error, % | joule | fedavg | fixed | oort |")
-    for case in sorted(WEAKEST_J.keys() & cases):
-        print(battery_row(case, seeds, options), flush=True)
+    seeds = reported_seeds(options.seeds)
+    header = "Task", "Target", "With its joules", "With no limit", "Joules", "Over the first to that score"
+    print_table(header, (best_row(case, seeds, options) for case in cases))
+    header = "Error, %", "joule", "fedavg", "fixed", "oort"
+    print_table(header, (battery_row(case, seeds, options) for case in sorted(WEAKEST_J.keys() & cases)))
 
 
 if __name__ == "__main__":

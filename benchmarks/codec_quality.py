@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import srrcomp
 import torch
+from common import print_table
 from torch import nn
 
 import joulefl
@@ -69,12 +70,6 @@ def cpu_s(calls):
     return float(np.median(times))
 
 
-def table(header, rows):
-    print(f"\n| {' | '.join(header)} |\n|{' --- |' * len(header)}")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
-
-
 def error_rows(sources):
     for name, vectors in sources.items():
         for bits in (0.25, 0.5, 1, 2, 4):
@@ -126,11 +121,11 @@ def main():
     gaussian = list(np.random.default_rng(0).standard_normal((4, 10**5), dtype=np.float32))
 
     header = ("Vector", "Bits", "`entropy` (bits sent)", "`uniform`", "EDEN (bits sent)", "`entropy` / EDEN")
-    table(header, error_rows({"CNN": cnn, "MLP": mlp, "Gaussian": gaussian}))
+    print_table(header, error_rows({"CNN": cnn, "MLP": mlp, "Gaussian": gaussian}))
     header = ("Vector", "Weights", "Bits", "`entropy`, ms", "EDEN, ms", "Times faster")
-    table(header, speed_rows({"CNN": cnn[4], "Gaussian": gaussian[0]}, options.largest))
-    table(("Codec", "Bits", "Encode", "Decode"), cycle_rows(sizes, cnn, 1e6 * clock_mhz))
-    print(f"\nCycles a weight are CPU time at {clock_mhz:.0f} MHz.")
+    print_table(header, speed_rows({"CNN": cnn[4], "Gaussian": gaussian[0]}, options.largest))
+    print_table(("Codec", "Bits", "Encode", "Decode"), cycle_rows(sizes, cnn, 1e6 * clock_mhz))
+    print(f"Cycles a weight are CPU time at {clock_mhz:.0f} MHz.")
 
 
 if __name__ == "__main__":

@@ -97,7 +97,8 @@ def run_fedavg(scenario: Scenario, slowdown: float, most_s: float) -> Outcome:
             return
         if not round_number and not clients.wait_for(count, timeout=300):
             raise TimeoutError("the clients did not join")
-        time_s += (time.perf_counter() - resumed_s) * bool(round_number)
+        if round_number:
+            time_s += time.perf_counter() - resumed_s
         share = min(max(1 - scenario.optimizer.average, 4 / (round_number + 3)), 1)  # As in joulefl.
         average = [old + share * (new - old) for old, new in zip(average or arrays, arrays, strict=True)]
         reached = meets_target(arrays) or meets_target(average)

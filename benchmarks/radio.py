@@ -7,18 +7,13 @@ tuning seed.
 
 import argparse
 import statistics
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-import joulefl
+from common import Settings, reported_seeds, summaries
+
 from joulefl.core.loader import load_scenario
 from joulefl.lab.outcome import spent, summarise
 
-Settings = dict[str, Any]
-
-#: Tuning takes seeds from 0.
-FIRST_REPORTED_SEED = 100
 #: Each task's deadlines in seconds, and the plans for each: devices, batch, local steps, bits each way, and
 #: the share of the latency limit that a round takes.
 PLANS = {
@@ -42,12 +37,8 @@ HEADER = """
 | --- | --- | --- | --- | --- | --- | --- |"""
 
 
-def summaries(preset: str, settings: Settings, seeds: Iterable[int]) -> list[Any]:
-    return [joulefl.run(preset, overrides=settings, seed=seed).summary for seed in seeds]
-
-
 def report(scenario: str, policy: str, preset: str, settings: Settings, seeds: int) -> None:
-    runs = summaries(preset, settings, range(FIRST_REPORTED_SEED, FIRST_REPORTED_SEED + seeds))
+    runs = summaries(preset, settings, reported_seeds(seeds))
     outcome, joules = summarise(runs), [spent(each)[1] for each in runs]
     median = statistics.median(joules)
     cells = outcome.energy_j, f"{median:.3g}", f"{max(joules) / median:.1f}", outcome.time_s
@@ -93,7 +84,7 @@ def main() -> None:
     print(HEADER)
     for case in options.cases:
         data = {"task.data_dir": options.data / case.replace("headline", "mnist")} if options.data else {}
-        for policy in ("joule", "paper") * (case == "headline"):
+        for policy in ("joule", "paper") if case == "headline" else ():
             report("`headline`", f"`{policy}`", case, data | {"policy.name": policy}, options.seeds)
         for within_s in PLANS.get(case, ()):
             against_fixed(case, within_s, data, options)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from common import TUNED, reported_seeds
 from flower_fedavg import Outcome, run_fedavg
 from shelf import run_joulefl
 
@@ -21,8 +22,7 @@ from joulefl.client.hardware.calibration import calibrate
 from joulefl.client.hardware.instruments import Instruments
 from joulefl.core.loader import load_scenario
 
-TUNED = Path(__file__).with_name("suite_tuned.json")
-FIRST_SEED, CALIBRATION_S, CALIBRATION_BATCH, MOST_S = 100, 5.0, 256, 120.0
+CALIBRATION_S, CALIBRATION_BATCH, MOST_S = 5.0, 256, 120.0
 
 
 def predict(task: str, settings: dict, seeds: range, slowdown: float) -> None:
@@ -85,7 +85,7 @@ def main() -> None:
     torch.set_num_threads(1)
     for task in options.tasks:
         settings = {"task.data_dir": options.data / task} if options.data else {}
-        seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)
+        seeds = reported_seeds(options.seeds)
         {"predict": predict, "race": race}[options.part](task, settings, seeds, options.slowdown)
         print(f"The machine's load over the last minute was {os.getloadavg()[0]:.1f}.", flush=True)
 

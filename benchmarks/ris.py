@@ -10,15 +10,12 @@ from dataclasses import replace
 import numpy as np
 
 from joulefl.allocator import make_policy, ris
-from joulefl.allocator.base import Problem
 from joulefl.channel_emulator.local import LocalEmulator
-from joulefl.core.codecs import make_codec
-from joulefl.core.cost import make_fleet, per_device
 from joulefl.core.loader import load_scenario
 from joulefl.core.records import Observation
+from joulefl.lab.rehearsal import cnn_problem
 
 SEEDS, ROUNDS = range(10), range(1, 21)
-CNN_WEIGHTS, CNN_BUFFERS = 108_842, 168
 SEARCHES = {"none": {"ris.count": 0}, "greedy": {"ris.search": "greedy"}, "descent": {}}
 
 
@@ -26,11 +23,7 @@ def rounds(overrides, seed):
     """Yield the policy, what it observes once the surface is set, and the seconds that the search took."""
     scenario, emulator = load_scenario("mnist-ris", overrides, seed), LocalEmulator()
     count = scenario.devices.count
-    cycles = per_device(scenario.devices.cycles_per_sample, count)
-    codec = make_codec(scenario.codec, (CNN_WEIGHTS,))
-    policy = make_policy(
-        Problem(scenario, make_fleet(scenario.devices), codec, CNN_BUFFERS, cycles, np.full(count, 500))
-    )
+    policy = make_policy(replace(cnn_problem(scenario), samples=np.full(count, 500)))
     state = policy.start()
     for number in ROUNDS:
         channel = emulator.channel(scenario, number, 0.0)

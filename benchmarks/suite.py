@@ -13,18 +13,15 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from common import FIRST_REPORTED_SEED, TUNED, Settings, reported_seeds
 from suite_report import CEILING, CODEC, FIXED, JOULE, STOCK, Results, plot, print_searches, print_tables
 
 from joulefl.core.loader import load_scenario
+from joulefl.core.scenario import Scenario
 from joulefl.lab.batch import run_many
 from joulefl.lab.centralised import train_centrally
 from joulefl.lab.tune import NoTrialReached, tune
 
-Settings = dict[str, Any]
-
-TUNED = Path(__file__).with_name("suite_tuned.json")
-#: Tuning takes seeds from 0.
-FIRST_REPORTED_SEED = 100
 #: A reported run is given up at this many times the joules that tuning found for stock Flower, or for itself.
 GIVE_UP = 4
 #: A search's first trials are given up at this many times the seconds of the best stock Flower so far.
@@ -107,6 +104,11 @@ def _reached(searches: dict[str, Settings]) -> dict[str, Settings]:
     return {policy: found for policy, found in searches.items() if "settings" in found}
 
 
+def digest(scenario: Scenario) -> str:
+    """Return the part of a folder's name that keeps runs of other settings apart."""
+    return sha256(json.dumps(scenario.identity(), sort_keys=True).encode()).hexdigest()[:8]
+
+
 def measure(case: str, row: str, seeds: int, options: argparse.Namespace) -> list[dict[str, Any]]:
     """Return a row's summaries on fresh seeds. A rival is the policy that did best in tuning."""
     tuned, policy, settings = json.loads(TUNED.read_text())[case], "joule", {}
@@ -116,10 +118,9 @@ def measure(case: str, row: str, seeds: int, options: argparse.Namespace) -> lis
     if policy not in ("joule", "fixed"):
         settings = settings | {"targets.energy_j": GIVE_UP * best["energy_j"]}
     runs = []
-    for seed in range(FIRST_REPORTED_SEED, FIRST_REPORTED_SEED + seeds):
+    for seed in reported_seeds(seeds):
         scenario = load_scenario(case, settings_of(case, policy, options) | settings, seed)
-        digest = sha256(json.dumps(scenario.identity(), sort_keys=True).encode()).hexdigest()[:8]
-        runs.append((scenario, options.out / "runs" / case / f"{row}-{seed}-{digest}"))
+        runs.append((scenario, options.out / "runs" / case / f"{row}-{seed}-{digest(scenario)}"))
     return run_many(runs, jobs=options.jobs)
 
 

@@ -5,6 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from common import print_table
 from matplotlib.figure import Figure
 
 from joulefl.core.loader import load_scenario
@@ -21,7 +22,7 @@ Results = dict[str, dict[str, Summaries]]
 
 
 def print_tables(results: Results) -> None:
-    _print_table(
+    print_table(
         ["Task", *LABELS.values(), "Centralised score"],
         [
             [
@@ -45,8 +46,8 @@ def print_tables(results: Results) -> None:
         columns = ([found[row].value for found in on_shelf if row in found] for row in rivals)
         means = (f"{statistics.geometric_mean(c):.2f}" if len(c) == len(on_shelf) else "" for c in columns)
         lines.append(["Geometric mean on `shelf`", *means])
-    _print_table(["Times the energy of `joule`", *(LABELS[row] for row in rivals)], lines)
-    _print_table(
+    print_table(["Times the energy of `joule`", *(LABELS[row] for row in rivals)], lines)
+    print_table(
         ["At the target", *LABELS.values()],
         [
             [f"`{case}`", *(_arrivals(case, rows.get(row)) for row in LABELS)]
@@ -64,17 +65,13 @@ def print_searches(tuned: dict[str, dict[str, dict[str, Any]]]) -> None:
         return f"{trials}" if winner == FIXED else f"{trials}, `{winner}`"
 
     rivals = (STOCK, CODEC, FIXED)
-    _print_table(
+    print_table(
         ["Trials, and the winner", *(LABELS[row] for row in rivals)],
         [
             [f"`{case}`", *(cell(rows[r]) if r in rows else "" for r in rivals)]
             for case, rows in tuned.items()
         ],
     )
-
-
-def _print_table(header: list[str], rows: list[list[str]]) -> None:
-    print(*(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows)), "", sep="\n")
 
 
 def _joules(runs: Summaries) -> list[float]:
