@@ -16,6 +16,9 @@ _OUT_OF_MEMORY = (
     "try a smaller one, fewer devices, or a machine with more memory"
 )
 
+# Otherwise typer escapes "[default: ...]" for rich, although our help is plain text.
+typer.core.HAS_RICH = False
+
 app = typer.Typer(
     help="Federated learning that reaches an accuracy target in time, on the least energy.",
     no_args_is_help=True,

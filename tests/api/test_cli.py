@@ -8,7 +8,7 @@ import pytest
 
 def joulefl(*arguments, cwd):
     return subprocess.run(
-        [sys.executable, "-m", "joulefl", *arguments], cwd=cwd, capture_output=True, text=True
+        [sys.executable, "-m", "joulefl", *arguments], cwd=cwd, capture_output=True, text=True, timeout=600
     )
 
 
@@ -30,6 +30,10 @@ def test_bad_input_gets_one_line_and_status_2_before_any_work(tmp_path, argument
     assert not list(tmp_path.iterdir())
 
 
+def test_help_is_plain_text(tmp_path):
+    assert " [default: mnist]" in joulefl("run", "--help", cwd=tmp_path).stdout
+
+
 def test_init_never_overwrites(tmp_path):
     assert joulefl("init", "headline", cwd=tmp_path).returncode == 0
     assert joulefl("init", cwd=tmp_path).returncode == 2
@@ -40,7 +44,7 @@ def test_the_cli_and_the_loader_import_nothing_heavy():
     code = (
         "import sys, joulefl.cli, joulefl.core.loader; print({'numpy', 'torch', 'flwr'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120).strip() == "set()"
 
 
 @pytest.mark.slow

@@ -34,6 +34,19 @@ def test_the_interval_of_joules_covers_the_true_mean_95_times_in_100(seeds):
     assert covered == pytest.approx(0.95, abs=4 * (0.95 * 0.05 / trials) ** 0.5)
 
 
+@given(st.lists(st.integers(0, 1000), min_size=2, max_size=6))
+def test_the_interval_of_accuracies_holds_their_mean_and_stays_between_0_and_1(right):
+    final = summarise([summary(test_accuracy=count / 1000) for count in right]).final
+    assert 0 <= final.low <= final.value <= final.high <= 1
+
+
+def test_the_interval_of_close_accuracies_is_students():
+    scores = [0.902, 0.911, 0.907, 0.899, 0.905]
+    final = summarise([summary(test_accuracy=score) for score in scores]).final
+    students = stats.ttest_1samp(scores, 0).confidence_interval(0.95)
+    assert (final.low, final.high) == pytest.approx(students, abs=2e-4)
+
+
 def test_a_ratio_is_a_paired_t_test_of_logarithms_on_the_seeds_that_both_have():
     tops, bottoms = {0: 2.2, 1: 19.0, 2: 7.0, 3: 1.0}, {2: 3.0, 1: 10.0, 0: 1.0, 4: 5.0}
     test = stats.ttest_rel(np.log([2.2, 19, 7]), np.log([1, 10, 3]))

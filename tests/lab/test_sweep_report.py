@@ -45,6 +45,13 @@ def test_a_row_that_missed_does_not_win_by_being_cheap(tmp_path):
     results = write_sweep(tmp_path, TWO, [costing(8), [summary(**MISSED)]])
     assert tables.verdicts(results)[0].startswith("joule takes the least")
     assert column(results, "Ratio") == ["1.00", "≥ 0.500"]
+    assert "the cheapest row that always reached the target" in " ".join(tables.notes(results))
+
+
+def test_a_plug_in_is_named_by_its_class_where_that_is_enough(tmp_path):
+    grid = {"policy.name": ["far/away/from/here/in/a/long/path.py:Mine", "a.py:Twin", "b.py:Twin"]}
+    results = write_sweep(tmp_path, grid, [costing(1), costing(2), costing(3)])
+    assert column(results, "Policy") == ["Mine", "a.py:Twin", "b.py:Twin"]
 
 
 @pytest.mark.parametrize(

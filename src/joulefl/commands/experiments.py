@@ -18,7 +18,8 @@ Out = Annotated[
 Seeds = Annotated[int, typer.Option(metavar="N", help="How many seeds to run.")]
 FirstSeed = Annotated[int, typer.Option(metavar="N", help="The first of them.")]
 Labels = Annotated[
-    list[str] | None, typer.Option(metavar="NAME=TEXT", help="What to call a policy. May be repeated.")
+    list[str] | None,
+    typer.Option(metavar="NAME=TEXT", help="What to call a policy or a varied value. May be repeated."),
 ]
 Jobs = Annotated[int | None, typer.Option(metavar="N", help="Runs at a time. Default: one for each core.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster; auto finds it.")]

@@ -3,10 +3,10 @@
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from scipy.special import stdtrit
+from scipy.special import expit, logit, stdtrit
 
 from joulefl.core.metric import MSD, Metric
 from joulefl.server.callbacks.wording import final_score, three_digits
@@ -59,6 +59,20 @@ def mean_of(values: Iterable[float | None]) -> Mean:
     if min(known) < 0 or not mean:
         return Mean(mean, len(known), mean - margin, mean + margin)
     return Mean(mean, len(known), mean * math.exp(-margin / mean), mean * math.exp(margin / mean))
+
+
+def mean_score(summaries: Sequence[Mapping[str, Any]]) -> Mean:
+    """Return the mean final score. The interval of fractions, such as accuracies, stays between 0 and 1.
+
+    It is then `mean_of`'s delta method on log(m / (1 - m)) in the place of log m.
+    """
+    scores = [score for score in map(final_score, summaries) if score is not None]
+    mean = mean_of(scores)
+    is_fraction = all(each["higher_is_better"] for each in summaries) and all(0 <= s <= 1 for s in scores)
+    if not (is_fraction and mean.margin and mean.value and mean.value < 1):
+        return mean
+    centre, margin = logit(mean.value), _margin(scores) / (mean.value * (1 - mean.value))
+    return replace(mean, low=float(expit(centre - margin)), high=float(expit(centre + margin)))
 
 
 def paired_ratio(tops: Mapping[int, float], bottoms: Mapping[int, float]) -> Mean:
@@ -142,5 +156,5 @@ def summarise(summaries: Sequence[Mapping[str, Any]]) -> Outcome:
         downlink_bytes=mean("downlink_bytes"),
         mean_latency_s=mean("mean_latency_s"),
         p95_latency_s=mean("p95_latency_s"),
-        final=mean_of(map(final_score, summaries)),
+        final=mean_score(summaries),
     )

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from joulefl.core.metric import Metric
+from joulefl.core.scenario import IMPORT_KEYS
 from joulefl.lab.outcome import Mean, Outcome, metric_of, paired_ratio, spent, summarise
 from joulefl.lab.sweep.plan import POLICY, Manifest, Variant, changes_the_problem
 from joulefl.server.runs.folder import is_finished, read_summary
@@ -113,13 +114,22 @@ class Results:
 def read_results(folder: Path) -> Results:
     """Return the results so far, of the runs that the folder's manifest names."""
     manifest, rows = Manifest.read(folder), []
+    names = {key: _names(manifest, key) for key in manifest.variants[0].settings}
     for variant in manifest.variants:
         runs = {seed: folder / variant.folder / str(seed) for seed in manifest.seeds}
         summaries = {seed: s for seed, run in runs.items() if (s := read_summary(run)) and is_finished(run)}
-        shown = {key: manifest.labels.get(value) or _short(value) for key, value in variant.settings.items()}
+        shown = {key: names[key][value] for key, value in variant.settings.items()}
         rows.append(Row(variant, summaries, summarise(list(summaries.values())), shown))
     return Results(folder, manifest, rows)
 
 
-def _short(value: str) -> str:
-    return value if len(value) <= 32 else f"…{value[-31:]}"
+def _names(manifest: Manifest, key: str) -> dict[str, str]:
+    """Return how each value of a varied key is written: by its label, a plug-in's class, or its end."""
+    values = {variant.settings[key] for variant in manifest.variants}
+    plain = {value: value.rpartition(":")[2] if key in IMPORT_KEYS else value for value in values}
+    uses = Counter(manifest.labels.get(value, name) for value, name in plain.items())
+    unique = {value: name if uses[name] == 1 else value for value, name in plain.items()}
+    return {
+        value: manifest.labels.get(value) or (name if len(name) <= 32 else f"…{name[-31:]}")
+        for value, name in unique.items()
+    }

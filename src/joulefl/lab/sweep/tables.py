@@ -18,6 +18,7 @@ from joulefl.server.callbacks.wording import FORMAT_1, final_score, lacks_device
 from joulefl.server.runs.record import PARTS
 
 TABLE_CSV, RUNS_CSV, TABLE_TEX = "results.csv", "runs.csv", "results.tex"
+_BEST_SCORING, _CHEAPEST = "the best-scoring row", "the cheapest row that always reached the target"
 #: The headings, then the cells of each row. The first columns name the row.
 Table = list[list[str]]
 
@@ -79,9 +80,9 @@ def notes(results: Results) -> list[str]:
     else:
         found.append("Time and energy are modelled, and are the whole bill up to the target.")
     if leaders := results.leaders.values():
-        kinds = {"the best-scoring" if row.wants_best else "the cheapest" for row in leaders}
-        among = " of the same problem" if len(results.problems) > 1 else ""
-        found.append(f"Ratio: energy over that of {' or '.join(sorted(kinds))} row{among}, paired by seed.")
+        kinds = {_BEST_SCORING if row.wants_best else _CHEAPEST for row in leaders}
+        among = " in the same problem" if len(results.problems) > 1 else ""
+        found.append(f"Ratio: energy over that of {' or '.join(sorted(kinds))}{among}, paired by seed.")
     if any(row.outcome.missed for row in rows):
         found.append(
             "≥: a run that missed the target counts with all that it spent, so the mean is a lower bound."
