@@ -36,9 +36,11 @@ def keys(tmp_path_factory):
 def served(keys, scenario):
     address = free_address()
     service = start_emulator(scenario, address, load_credentials(keys / "emulator"))
-    with closing(RemoteEmulator(address, load_credentials(keys / "server"))) as remote:
-        yield remote, address
-    service.stop(None).wait()
+    try:
+        with closing(RemoteEmulator(address, load_credentials(keys / "server"))) as remote:
+            yield remote, address
+    finally:
+        service.stop(None).wait()
 
 
 def work(*devices):

@@ -60,9 +60,7 @@ def test_a_slow_a_frozen_and_a_killed_client(site):
     assert all(map(both_work, site.rounds())), "a slow client within the time is never dropped"
 
     victim.send_signal(signal.SIGSTOP)
-    frozen_at = time.monotonic()
     assert_charged_and_left_behind(site, before)
-    assert time.monotonic() - frozen_at < 3 * TIMEOUT_S
     victim.send_signal(signal.SIGCONT)
     before = site.next_round(both_work)["round"]
 

@@ -1,21 +1,26 @@
 """A run is known by the user's settings and by the content of its files, wherever they lie."""
 
+import runpy
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from checkout import ROOT
+from flwr.app import Context, RecordDict
 from small_runs import LMS, Interrupt, files, results, run
 
 import joulefl
 from joulefl.core import loader
 from joulefl.core.loader import load_scenario
 from joulefl.core.plugins import load_object
+from joulefl.lab.grid_threads import simulated_devices
 from joulefl.lab.report import write_report
 from joulefl.lab.sweep import compare
 from joulefl.server.callbacks.base import Callback
 from joulefl.server.runs.folder import latest_folder, read_scenario
 from joulefl.server.runs.restart import next_run
+from joulefl.tasks import make_trainer
 
 TASK = """
 import numpy as np, torch, joulefl
@@ -233,6 +238,16 @@ def test_a_resume_with_no_folder_prefers_the_run_with_its_targets(tmp_path):
     for target in (-10, -20):
         asked = load_scenario("mnist", LMS | {"targets.msd_db": target})
         assert latest_folder(tmp_path, asked) == tmp_path / str(target)
+
+
+def test_the_flower_app_resumes_the_latest_run_when_it_is_given_no_folder(project):
+    interrupted()
+    app = runpy.run_path(ROOT / "deploy/flower/joulefl_app.py")["server"]
+    config = {"scenario": "s.toml", "set": "", "out": "", "resume": True}
+    scenario = load_scenario("s.toml")
+    with simulated_devices(scenario, make_trainer(scenario)) as grid:
+        app(grid, Context(1, 0, {}, RecordDict(), config))
+    assert [path.parent.name for path in Path("runs").glob("*/summary.json")] == ["run-0001"]
 
 
 def test_a_live_edit_to_an_impossible_target_is_reported_and_ignored(project, caplog):
