@@ -1,4 +1,4 @@
-# Needs Python 3.11 or later. docs/developing.md describes the targets.
+# Needs Python 3.11 or later. docs/extending.md describes the targets.
 
 PYTHON ?= python3
 VENV ?= .venv

@@ -1,4 +1,4 @@
-"""The codecs' error, speed and cycles, beside EDEN, on one core. Prints the tables of docs/extending.md.
+"""The codecs' error, speed and cycles, beside EDEN, on one core. Prints the tables of docs/results.md.
 
 EDEN builds against torch, so install it with: pip install --no-build-isolation srrcomp
 """

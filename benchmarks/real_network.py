@@ -1,4 +1,4 @@
-"""Tasks of the suite through real processes, behind the shelf's shared link on loopback: docs/deploy.md.
+"""Tasks of the suite through real processes, behind the shelf's shared link on loopback: docs/results.md.
 
 predict   how well the simulation, given a profile from `calibrate`, foretells each round's wall-clock time
 race      joule on a measured network, against Flower's own FedAvg with the settings of suite_tuned.json

@@ -1,4 +1,4 @@
-"""A week's events in a few minutes, on a server and four devices as real processes: docs/deploy.md.
+"""A week's events in a few minutes, on a server and four devices as real processes: docs/results.md.
 
 The run is then asked for its best model, and must end by itself with that model on every device. It needs
 Linux, and root for the small file system that it fills.

@@ -1,4 +1,4 @@
-"""The Prometheus series of a run. docs/monitoring.md lists them."""
+"""The Prometheus series of a run. docs/deploy.md lists them."""
 
 import math
 from collections.abc import Mapping

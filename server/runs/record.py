@@ -1,4 +1,4 @@
-"""A round's result: one line of `rounds.jsonl`. docs/run-folder.md describes the fields."""
+"""A round's result: one line of `rounds.jsonl`. docs/running.md describes the fields."""
 
 from typing import Any
 

@@ -14,16 +14,16 @@ from joulefl.core.describe import record_tables
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
+MARKDOWN = MarkdownIt("commonmark").enable("table")
 
 
 def tokens(page):
-    return MarkdownIt("commonmark").enable("table").parse(page.read_text(encoding="utf-8"))
+    return MARKDOWN.parse(page.read_text(encoding="utf-8"))
 
 
 def links(page):
-    inline = (child for token in tokens(page) for child in token.children or ())
-    targets = (child.attrs.get("href") or child.attrs.get("src") for child in inline)
-    return [target for target in targets if target and "://" not in target]
+    html = MARKDOWN.render(page.read_text(encoding="utf-8"))
+    return [target for target in re.findall(r' (?:href|src)="([^"]+)"', html) if "://" not in target]
 
 
 def anchors(page):
@@ -52,6 +52,7 @@ def test_the_readme_leads_to_every_page():
 def test_the_source_names_only_pages_that_exist():
     folders = ("allocator", "benchmarks", "channel_emulator", "client", "deploy", "examples", "server", "src")
     files = [path for name in folders for path in (ROOT / name).rglob("*") if path.suffix in (".py", ".toml")]
+    files += [ROOT / "Makefile", ROOT / "docker-compose.yml"]
     named = {
         (path, page) for path in files for page in re.findall(r"docs/[\w-]+\.md", path.read_text("utf-8"))
     }

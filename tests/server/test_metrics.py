@@ -203,7 +203,7 @@ def test_the_dashboard_the_alerts_and_the_manual_name_the_metrics_that_exist(ful
     exported |= {re.sub(r"accuracy(.*)_ratio", r"msd\1_decibels", name) for name in exported}
     asked = " ".join([*QUERIES, (ROOT / "deploy/prometheus/alerts.yml").read_text()])
     assert set(re.findall(r"joulefl_\w+", asked)) <= exported
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/deploy.md").read_text()
     assert [name for name in exported if f"`{name.removeprefix('joulefl_')}`" not in manual] == []
 
 

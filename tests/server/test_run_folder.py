@@ -82,7 +82,7 @@ def test_a_run_never_touches_another_runs_folder(tmp_path):
 
 
 def test_the_manual_names_every_key_of_the_log_and_the_summary():
-    page = (Path(__file__).parents[2] / "docs" / "run-folder.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "running.md").read_text(encoding="utf-8")
     kinds = record.Round, record.DeviceWork, record.ServerWork, record.OtherWork, record.Unlogged
     keys = {*run(LMS, {"run.rounds": 1}).summary, *record.PARTS}.union(*(k.__struct_fields__ for k in kinds))
     assert [key for key in keys if f"`{key}`" not in page] == []

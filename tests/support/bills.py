@@ -1,4 +1,4 @@
-"""Recompute a line of the log from its own fields, by the formulas of docs/run-folder.md."""
+"""Recompute a line of the log from its own fields, by the formulas of docs/running.md."""
 
 import pytest
 

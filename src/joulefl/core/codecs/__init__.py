@@ -1,4 +1,4 @@
-"""Codecs turn a gradient into bytes and back. See docs/extending.md for the wire formats."""
+"""Codecs turn a gradient into bytes and back. See docs/policies.md for the wire formats."""
 
 from joulefl.core.codecs.base import Codec
 from joulefl.core.codecs.entropy import EntropyCodec

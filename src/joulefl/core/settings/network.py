@@ -27,7 +27,7 @@ class Network(Section):
     """The time of a request and its reply, besides their time on the air and the device's work."""
     real: bool = False
     """Emulate no channel: measure each device's link and speed, and hold the limits on the wall clock.
-    It changes some other defaults to suit real links: docs/deploy.md lists them."""
+    It changes some other defaults to suit real links: docs/channels.md lists them."""
     probe_share: Annotated[float, Field(gt=0, le=1)] = 0.05
     """The most of the wall-clock time to spend on probing links."""
 
