@@ -219,7 +219,7 @@ class Problem:
         """Fill in the steps and the downlink that a plan left open, and raise batches to `min_batch`."""
         count = len(plan.devices)
         steps = np.full(count, self.local_steps) if plan.steps is None else plan.steps
-        if self.scenario.optimizer.name == "muon" and steps.max(initial=1) > 1:
+        if self.scenario.optimizer.sends_change(steps.max(initial=1)):
             steps = np.maximum(steps, 2)  # One step's reply is a gradient, which does not mix with changes.
         return replace(
             plan,

@@ -9,7 +9,6 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from joulefl.client.hardware.instruments import Instruments
-from joulefl.client.replica import Lookup
 from joulefl.client.worker import Worker
 from joulefl.core.errors import InputError, PayloadError
 from joulefl.core.identity import require_same_task
@@ -31,9 +30,7 @@ class Local:
     """Where to keep the run's final model."""
 
 
-def make_client_app(
-    local: Local | None = None, trainer: Trainer | None = None, lookup: Lookup | None = None
-) -> ClientApp:
+def make_client_app(local: Local | None = None, trainer: Trainer | None = None) -> ClientApp:
     """Return the app of a device. A simulation passes its `trainer`, and with it vouches for the scenario.
 
     A device's name is the one that it proved to the server, else `name` in its node config, else the
@@ -47,7 +44,7 @@ def make_client_app(
             scenario = _read_scenario(scenario_json)
             workers.clear()
             scenario = scenario if trainer else _on_this_device(scenario, own)
-            workers[scenario_json] = Worker(scenario, trainer, own.instruments, lookup, own.save_model)
+            workers[scenario_json] = Worker(scenario, trainer, own.instruments, save_model=own.save_model)
         return workers[scenario_json]
 
     def joined(context: Context) -> tuple[Worker, int]:

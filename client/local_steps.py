@@ -8,7 +8,7 @@ from joulefl.core.records import Vector
 from joulefl.core.settings.optimizer import Optimizer
 from joulefl.core.settings.task import TaskSettings
 from joulefl.core.shaping import Shaping, dot, rms, trusted_rate
-from joulefl.tasks.base import Session
+from joulefl.tasks.base import Cohort, Session
 
 _LOCAL_MOMENTUM = 0.5
 #: A round's local steps together go this many times as far as a step of the server would.
@@ -54,7 +54,12 @@ def local_muon(
 
 
 def local_sgd(
-    session: Session, first: Vector, batch: int, steps: int, settings: TaskSettings, correction: Vector | None
+    session: Session | Cohort,
+    first: Vector,
+    batch: int,
+    steps: int,
+    settings: TaskSettings,
+    correction: Vector | None,
 ) -> Vector:
     """Return the mean of the steps' directions d, which after one step is the gradient `first`.
 
@@ -62,18 +67,24 @@ def local_sgd(
 
     That is torch's SGD, with FedProx's pull toward the weights w₀ that came, and SCAFFOLD's correction.
     """
-    rate, total, direction = np.float32(settings.local_learning_rate), None, None
-    for step in range(steps):
-        gradient = session.gradient(batch) if step else first
+    if correction is not None:
+        first += correction
+    if steps == 1:
+        return first
+    rate, direction, total = np.float32(settings.local_learning_rate), first, first.copy()
+    scratch = np.empty_like(first)
+    for _ in range(steps - 1):
+        session.move(np.multiply(direction, -rate, out=scratch))
+        gradient = session.gradient(batch)
         if correction is not None:
             gradient += correction
-        if total is not None and settings.proximal_mu:
-            gradient -= np.float32(settings.proximal_mu) * rate * total
-        if direction is not None and settings.local_momentum:
-            gradient += np.float32(settings.local_momentum) * direction
-        direction, total = gradient, gradient if total is None else total + gradient
-        if step < steps - 1:
-            session.move(-rate * direction)
-    assert total is not None
+        if settings.proximal_mu:
+            gradient -= np.multiply(total, np.float32(settings.proximal_mu) * rate, out=scratch)
+        if settings.local_momentum:
+            direction *= np.float32(settings.local_momentum)
+            direction += gradient
+        else:
+            direction = gradient
+        total += direction
     total /= np.float32(steps)
     return total

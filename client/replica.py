@@ -30,7 +30,8 @@ class Replica:
             if (weights := self._weights(device, request)) is None:
                 return None
             self._held[device, type(request)] = request.checksum, weights
-        return np.concatenate([weights, unpack_buffers(request.buffers, self.initial_buffers)])
+        buffers = unpack_buffers(request.buffers, self.initial_buffers)
+        return np.concatenate([weights, buffers]) if len(buffers) else weights
 
     def _weights(self, device: int, request: ModelRequest) -> Vector | None:
         if request.weights:

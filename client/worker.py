@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +30,7 @@ from joulefl.core.messages import (
     to_vector,
 )
 from joulefl.core.probes import TRIAL_BITS, ProbeReply, ProbeRequest
-from joulefl.core.records import Vector
+from joulefl.core.records import Tally, Vector
 from joulefl.core.scenario import Scenario
 from joulefl.core.shaping import Shaping
 from joulefl.tasks import make_trainer
@@ -61,7 +61,7 @@ class Worker:
         self._replica = Replica(self.trainer, scenario.run.seed, lookup)
         self._residuals: dict[int, Vector] = {}
         """For a codec with error feedback: what each device's payloads have missed so far."""
-        self._is_warm = False
+        self._is_warm, self._scores_batches = False, scenario.evaluation.source == "training"
 
     def hello(self, name: str) -> Hello:
         trainer, device, hardware = self.trainer, self.indices[name], self._instruments.describe()
@@ -92,6 +92,29 @@ class Worker:
     def test(self, device: int, request: TestRequest) -> TestReply:
         return TestReply(**self._timed(self._test, device, request))
 
+    def suits_cohort(self, request: TrainRequest) -> bool:
+        """Return whether `train_together` can take a request: plain steps, on a small model."""
+        extras = request.survey or request.sample_losses or request.validation_samples or request.correction
+        is_plain = not (extras or self.scenario.optimizer.sends_change(request.steps))
+        return is_plain and self.trainer.suits_cohort(request.batch)
+
+    def train_together(self, requests: Mapping[int, TrainRequest]) -> dict[int, TrainReply]:
+        """Do the work of `train` for simulated devices that have the same weights, batch and steps."""
+        device, first = next(iter(requests.items()))
+        batch, weights = max(first.batch, self.trainer.min_batch), self._replica.values(device, first)
+        if weights is None:
+            raise LookupError("the devices lack the weights that their requests start from")
+        with self.trainer.cohort(weights, requests, first.round) as cohort, np.errstate(all="ignore"):
+            gradients = local_sgd(
+                cohort, cohort.gradient(batch), batch, first.steps, self.scenario.task, None
+            )
+        tallies = cohort.tallies if self._scores_batches else [Tally()] * len(requests)
+        rows = zip(requests.items(), gradients, cohort.losses_rms, tallies, strict=True)
+        return {
+            device: TrainReply(round=first.round, **self._upload(device, request, gradient, loss, tally, {}))
+            for (device, request), gradient, loss, tally in rows
+        }
+
     def _timed(
         self, work: Callable[[Vector, int, Any], Fields], device: int, request: ModelRequest
     ) -> Fields:
@@ -111,7 +134,7 @@ class Worker:
         return fields | {"round": request.round, "readings": readings}
 
     def _train(self, values: Vector, device: int, request: TrainRequest) -> Fields:
-        trainer, scenario, weights = self.trainer, self.scenario, self.trainer.layout.weights
+        trainer, weights = self.trainer, self.trainer.layout.weights
         batch, fields = max(request.batch, trainer.min_batch), Fields()
         with trainer.training(
             values, device, request.round, request.version, request.sample_losses
@@ -123,13 +146,25 @@ class Worker:
                 fields["sketches"] = self._survey(gradient, session.gradient(batch), request.round)
             gradient = self._steps(session, gradient, batch, request)
             buffers = session.buffers()
+        fields |= {"buffers": pack_buffers(buffers, values[weights:])}
+        tally = session.tally if self._scores_batches else Tally()
+        return self._upload(device, request, gradient, float(session.loss_rms), tally, fields)
+
+    def _upload(
+        self,
+        device: int,
+        request: TrainRequest,
+        gradient: Vector,
+        loss_rms: float,
+        tally: Tally,
+        fields: Fields,
+    ) -> Fields:
+        """Complete the fields of a reply."""
         if not np.isfinite(gradient).all():
             return {"status": "non-finite"}
-        fields |= self._encode(gradient, device, request)
-        fields |= {"buffers": pack_buffers(buffers, values[weights:]), "loss_rms": float(session.loss_rms)}
-        if scenario.evaluation.source == "training":
-            fields |= {"tally": session.tally.state, "tally_samples": session.tally.samples}
-        return fields if trainer.server_has_data else fields | {"samples": trainer.samples(device)}
+        fields |= self._encode(gradient, device, request) | {"loss_rms": loss_rms}
+        fields |= {"tally": tally.state, "tally_samples": tally.samples}
+        return fields if self.trainer.server_has_data else fields | {"samples": self.trainer.samples(device)}
 
     def _survey(self, first: Vector, second: Vector, round_number: int) -> bytes:
         """Return the sketches of two gradients, and leave their mean in `first`."""
@@ -142,7 +177,7 @@ class Worker:
     def _steps(self, session: Session, first: Vector, batch: int, request: TrainRequest) -> Vector:
         optimizer, steps = self.scenario.optimizer, request.steps
         with np.errstate(all="ignore"):  # A result that is not finite is reported as that.
-            if optimizer.name == "muon" and steps > 1:
+            if optimizer.sends_change(steps):
                 return local_muon(session, first, batch, steps, self._shaping, optimizer, request.version)
             correction = to_vector(request.correction, len(first)) if request.correction else None
             return local_sgd(session, first, batch, steps, self.scenario.task, correction)

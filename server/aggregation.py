@@ -7,6 +7,7 @@ import numpy as np
 
 from joulefl.allocator.base import Problem
 from joulefl.core import rng
+from joulefl.core.codecs.dither import chunks
 from joulefl.core.deltas import unpack_buffers
 from joulefl.core.errors import PayloadError
 from joulefl.core.messages import TrainReply, to_vector
@@ -38,26 +39,25 @@ def aggregate(
     They are combined in the fleet's order, whatever the order of arrival, with one gradient held at a time.
     `loss_weights`, over the fleet, restore the class weights that cancel within one device's batch.
     """
-    chosen, failures, scales = plan.devices.tolist(), dict(replies.failures), {}
+    chosen, failures = plan.devices.tolist(), dict(replies.failures)
     changes = _buffer_changes(replies, buffers, failures)
     sizes = {
         d: {LOSS: abs(replies.good[d].loss_rms), BUFFERS: _size(own, buffers)} for d, own in changes.items()
     }
     guard.begin(sizes)
-    combine, gradient = problem.scenario.optimizer.combine, np.zeros(problem.codec.weights, np.float32)
-    weights = plan.weight if combine == "mean" else np.ones(len(chosen))
-    shares = weights / weights.sum() if chosen and combine != "sum" else weights
-    moved, buffer_share, loss = np.zeros(len(buffers)), 0.0, 0.0
-    sent = CHANGE if problem.scenario.optimizer.name == "muon" and plan.most_steps > 1 else GRADIENT
-    all_steps, samples = np.asarray(plan.steps, float), dict(zip(chosen, plan.samples.tolist(), strict=True))
-    for device, bits, steps, share in zip(
-        chosen, plan.bits.tolist(), all_steps, shares.tolist(), strict=True
-    ):
+    optimizer, scales = problem.scenario.optimizer, {}
+    shares, total = _shares(plan, optimizer.combine), _Sums(problem.codec.weights, len(buffers))
+    sent, steps = (
+        CHANGE if optimizer.sends_change(plan.most_steps) else GRADIENT,
+        np.asarray(plan.steps, float),
+    )
+    columns = plan.devices, plan.bits, steps, plan.samples, shares, shares * loss_weights[plan.devices]
+    for device, bits, own_steps, samples, share, weight in zip(*(c.tolist() for c in columns), strict=True):
         if device in failures:
             continue
-        reply, seed = replies.good[device], rng.key(problem.scenario.run.seed, "dither", device, round_number)
         try:
-            own = problem.codec.decode(reply.gradient, bits, seed)
+            seed = rng.key(problem.scenario.run.seed, "dither", device, round_number)
+            own = problem.codec.decode(replies.good[device].gradient, bits, seed)
         except PayloadError:
             failures[device] = "malformed"
             continue
@@ -65,39 +65,77 @@ def aggregate(
             failures[device] = "non-finite"
             continue
         # A change grows with the local steps: as their root if they wander, and in step if they agree.
-        sizes[device][sent] = size / steps**0.75 if sent == CHANGE else size
-        faulty, cuts = guard.judge(device, sizes[device], samples[device])
+        sizes[device][sent] = size / own_steps**0.75 if sent == CHANGE else size
+        faulty, cuts = guard.judge(device, sizes[device], samples)
         if cuts[sent] < 1 or faulty:
             scales[device], own = cuts[sent], own * np.float32(cuts[sent])
-        gradient += float(share * loss_weights[device]) * own
-        if not faulty:
-            loss += share * cuts[sent] * sizes[device][LOSS]
-            moved += share * cuts[BUFFERS] * changes[device]
-            buffer_share += share
         if on_gradient:
             on_gradient(device, own)
+        total.add_gradient(weight, own)
+        if not faulty:
+            total.add_rest(share, share * cuts[sent] * sizes[device][LOSS], cuts[BUFFERS], changes[device])
+    _report(guard, failures, replies.reasons)
+    uploads = _uploads(chosen, replies, failures, scales)
+    if not (share := float(shares[uploads.delivered].sum())):
+        return uploads, None
+    if optimizer.combine != "sum":
+        total.gradient /= share
+    samples, mean_steps = (
+        int(plan.batch[uploads.delivered].sum()),
+        np.average(steps, weights=shares * uploads.delivered),
+    )
+    return uploads, Update(
+        total.gradient, total.moved(buffers), samples, float(mean_steps), total.loss / share
+    )
 
+
+class _Sums:
+    """The weighted sums of the replies' gradients, losses and changes of the buffers."""
+
+    def __init__(self, weights: int, buffers: int) -> None:
+        self.gradient, self.loss = np.zeros(weights, np.float32), 0.0
+        self._change, self._share = np.zeros(buffers), 0.0
+
+    def add_gradient(self, weight: float, gradient: Vector) -> None:
+        for chunk in chunks(len(gradient)):  # The product of the whole would be as large as the model.
+            self.gradient[chunk] += weight * gradient[chunk]
+
+    def add_rest(self, share: float, loss: float, cut: float, change: Vector) -> None:
+        self.loss += loss
+        if len(change):
+            self._change += share * cut * change
+            self._share += share
+
+    def moved(self, buffers: Vector) -> Vector:
+        return np.where(self._change, buffers + self._change / (self._share or 1), buffers).astype(np.float32)
+
+
+def _shares(plan: Decision, combine: str) -> Floats:
+    weights = plan.weight if combine == "mean" else np.ones(len(plan.devices))
+    return weights / weights.sum() if len(weights) and combine != "sum" else weights
+
+
+def _report(guard: Guard, failures: dict[int, str], reasons: dict[int, str]) -> None:
+    """Tell the guard of the failures that are a device's own, and not its link's."""
     for device, failure in failures.items():
         if failure in _FAILED or failure == "error":
-            guard.failed(device, _FAILED.get(failure) or f"failed: {replies.reasons.get(device, '')!r:.300}")
+            guard.failed(device, _FAILED.get(failure) or f"failed: {reasons.get(device, '')!r:.300}")
+
+
+def _uploads(
+    chosen: list[int], replies: Replies[TrainReply], failures: dict[int, str], scales: dict[int, float]
+) -> Uploads:
     delivered = np.array([device not in failures for device in chosen], dtype=bool)
     losses = np.array([np.nan if device in failures else replies.good[device].loss_rms for device in chosen])
     trusted = {
         slot: replies.good[d] for slot, d in enumerate(chosen) if d not in failures and d not in scales
     }
-    uploads = Uploads(delivered, losses, replies.good, failures, scales, _surveys(trusted))
-    if not (total := float(shares[delivered].sum())):
-        return uploads, None
-    if combine != "sum":
-        gradient /= total
-    buffers = np.where(moved, buffers + moved / (buffer_share or 1), buffers).astype(np.float32)
-    steps = float(np.average(all_steps, weights=shares * delivered))
-    return uploads, Update(gradient, buffers, int(plan.batch[delivered].sum()), steps, loss / total)
+    return Uploads(delivered, losses, replies.good, failures, scales, _surveys(trusted))
 
 
 def _size(change: Vector, buffers: Vector) -> float:
     """A change that is small beside the buffers themselves is no fault, however much smaller the last was."""
-    return max(norm(change), _HARMLESS_SHARE * norm(buffers[change != 0]))
+    return max(norm(change), _HARMLESS_SHARE * norm(buffers[change != 0])) if len(change) else 0.0
 
 
 def _surveys(replies: dict[int, TrainReply]) -> dict[int, Survey]:
@@ -118,7 +156,7 @@ def _buffer_changes(
     replies: Replies[TrainReply], buffers: Vector, failures: dict[int, str]
 ) -> dict[int, Vector]:
     """Return how each device changed the buffers. Add to `failures` what shows before any decoding."""
-    changes = {}
+    changes, unchanged = {}, np.zeros_like(buffers)
     for device, reply in sorted(replies.good.items()):
         if device in failures:
             continue
@@ -127,9 +165,11 @@ def _buffer_changes(
         except PayloadError:
             failures[device] = "malformed"
             continue
-        with np.errstate(all="ignore"):
-            change = np.where(own == buffers, 0, own - buffers)
-        if reply.status != "ok" or not math.isfinite(norm(change) + reply.loss_rms):
+        change, size = unchanged, 0.0
+        if own is not buffers:
+            with np.errstate(all="ignore"):
+                size = norm(change := np.where(own == buffers, 0, own - buffers))
+        if reply.status != "ok" or not math.isfinite(size + reply.loss_rms):
             failures[device] = "malformed" if reply.status == "stale" else "non-finite"
             continue
         changes[device] = change

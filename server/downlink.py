@@ -60,7 +60,8 @@ class Downlink:
         self._copies: dict[int, Transfer] = {}
         """By device, the least recently used first."""
         self._scored = np.full(devices, self._initial.checksum)
-        self._made: dict[tuple[int, float], Transfer] = {}
+        self._made: dict[int, Vector] = {}
+        """The weights that this round's transfers result in, by their checksum."""
 
     def packed(self, buffers: Vector) -> bytes:
         return pack_buffers(buffers, self._initial_buffers)
@@ -70,13 +71,15 @@ class Downlink:
     ) -> dict[int, Transfer]:
         """Return each device's transfer. Devices with the same copy and width share one."""
         self._made = {}
+        shared: dict[tuple[int, float], Transfer] = {}
         transfers = {}
         for device, width in widths.items():
             base = self._initial if self._codec.is_whole(width) else self._copies.get(device, self._initial)
-            if (key := (base.checksum, width)) not in self._made:
+            if (key := (base.checksum, width)) not in shared:
                 tolerance = _USUAL_LAG_STEPS * step_norm * 2 ** (_OVERHEAD_BITS - width)
-                self._made[key] = self._transfer(base, weights, version, width, tolerance)
-            transfers[device] = self._made[key]
+                shared[key] = made = self._transfer(base, weights, version, width, tolerance)
+                self._made[made.checksum] = made.weights
+            transfers[device] = shared[key]
         return transfers
 
     def trained(self, device: int, transfer: Transfer) -> None:
@@ -96,7 +99,7 @@ class Downlink:
 
     def route(self, device: int, transfer: Transfer) -> Transfer:
         """Return the shortest way for one device to get weights that are to be scored."""
-        self._made[transfer.checksum, 0.0] = transfer
+        self._made[transfer.checksum] = transfer.weights
         if self._scored[device] == transfer.checksum:
             return transfer.held()
         return (
@@ -109,7 +112,7 @@ class Downlink:
 
     def find(self, wanted: int) -> Vector | None:
         """Return weights of this round by their checksum. Simulated devices need not decode them again."""
-        return next((each.weights for each in self._made.values() if each.checksum == wanted), None)
+        return self._made.get(wanted)
 
     def _transfer(
         self, base: Transfer, weights: Vector, version: int, width: float, tolerance: float

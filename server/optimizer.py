@@ -87,8 +87,7 @@ def step_cycles(scenario: Scenario, layout: Layout) -> tuple[float, float]:
 
 def norm(vector: Vector) -> float:
     """It is infinite for values whose squares would overflow inside the optimizer."""
-    with np.errstate(over="ignore", invalid="ignore"):  # einsum, unlike @, wakes no BLAS threads.
-        return math.sqrt(np.einsum("i,i", vector, vector))
+    return math.sqrt(np.einsum("i,i", vector, vector))  # Unlike @, it wakes no BLAS threads and never warns.
 
 
 def _shaped(shaping: Shaping, link: Transform) -> list[Transform]:
@@ -109,7 +108,7 @@ def _muon(settings: Optimizer, shaping: Shaping) -> list[Transform]:
     ]
 
     def step(vector: Vector, context: Context) -> Vector:
-        is_local, memory = context.update.steps > 1, context.memory
+        is_local, memory = settings.sends_change(context.update.steps), context.memory
         if memory.get("is_local") != is_local:  # The first moment holds gradients or changes, never both.
             context.moments[0], memory["is_local"] = 0, is_local
             memory["first_weight"] = float(context.steps > 0)  # Left uncorrected, it warms up again.

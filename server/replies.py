@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -12,6 +12,7 @@ from joulefl.core.messages import ModelRequest, Reply
 from joulefl.server.downlink import Transfer
 from joulefl.server.network.base import Readings
 from joulefl.server.roster import Roster
+from joulefl.server.transport.exchange import SimulatedGrid
 
 Kind = TypeVar("Kind", bound=Reply)
 
@@ -36,21 +37,26 @@ class Replies(Generic[Kind]):
         grid: Grid,
         roster: Roster,
         sent: Mapping[int, tuple[ModelRequest, Transfer]],
-        messages: Iterable[Message],
         timeout_s: float,
+        messages: Iterable[Message] | None = None,
     ) -> "Replies[Kind]":
-        """Read the replies to what was `sent`. A device that has lost its copy is sent the whole model."""
-        self._read(roster, sent, messages)
+        """Send requests and read the replies; or read the `messages` that another sender has got for them.
+
+        A device that has lost its copy of the model is sent the whole model.
+        """
+        requests = {device: request for device, (request, _) in sent.items()}
+        if messages is None:
+            self._ask(grid, roster, requests, timeout_s)
+        else:
+            self._read(roster, requests, messages)
         self.resent = sorted(device for device, reply in self.good.items() if reply.status == "stale")
-        again = [
-            roster.message(
-                device, sent[device][0].model_copy(update={"delta": b""} | sent[device][1].whole().fields)
+        again = {}
+        for device in self.resent:
+            del self.good[device]
+            again[device] = requests[device].model_copy(
+                update={"delta": b""} | sent[device][1].whole().fields
             )
-            for device in self.resent
-        ]
-        self.good = {device: reply for device, reply in self.good.items() if device not in self.resent}
-        if again:
-            self._read(roster, sent, grid.send_and_receive(again, timeout=timeout_s))
+        self._ask(grid, roster, again, timeout_s)
         self.failures = {
             device: self.failures.get(device, "timeout") for device in sent if device not in self.good
         }
@@ -58,11 +64,20 @@ class Replies(Generic[Kind]):
             roster.forget(device)  # It may have restarted and lost the scenario.
         return self
 
+    def _ask(
+        self, grid: Grid, roster: Roster, requests: Mapping[int, ModelRequest], timeout_s: float
+    ) -> None:
+        if isinstance(grid, SimulatedGrid):
+            self.good |= cast(Mapping[int, Kind], grid.answer(requests))
+        elif requests:
+            messages = [roster.message(device, request) for device, request in requests.items()]
+            self._read(roster, requests, grid.send_and_receive(messages, timeout=timeout_s))
+
     def _read(
-        self, roster: Roster, sent: Mapping[int, tuple[ModelRequest, Transfer]], messages: Iterable[Message]
+        self, roster: Roster, requests: Mapping[int, ModelRequest], messages: Iterable[Message]
     ) -> None:
         for device, message in roster.senders(messages):
-            if device not in sent:
+            if device not in requests:
                 continue
             if message.has_error():
                 self.failures[device], self.reasons[device] = "error", message.error.reason or ""
@@ -72,5 +87,5 @@ class Replies(Generic[Kind]):
             except PayloadError:
                 self.failures[device] = "malformed"
             else:
-                if reply.round == sent[device][0].round:
+                if reply.round == requests[device].round:
                     self.good[device] = reply

@@ -78,11 +78,10 @@ class JouleStrategy(Strategy):
 
     def play_round(self, grid: Grid) -> Round:
         """Run the next round with the devices that `admit` has let in."""
-        requests = self._open_round(grid)
-        replies = grid.send_and_receive(requests, timeout=self.training.timeout_s) if requests else []
-        return self._close_round(grid, replies)
+        self._open_round(grid)
+        return self._close_round(grid)
 
-    def _open_round(self, grid: Grid) -> list[Message]:
+    def _open_round(self, grid: Grid) -> None:
         allocation, evaluator = self.allocation, self.evaluator
         allocation.network.count_buffers(int(np.count_nonzero(self.model.buffers != self._initial_buffers)))
         charged = allocation.limits.charge_j > allocation.limits.reserve_j
@@ -90,10 +89,12 @@ class JouleStrategy(Strategy):
             allocation.book(probe)
         allocation.plan(self.roster.connected(), evaluator.resting)  # 2. Observe the network, and decide.
         self._charge_joining()
-        return self.training.requests(evaluator.estimator.samples_for_each(), evaluator.reserve())  # 3. Send.
+        self.training.prepare(
+            evaluator.estimator.samples_for_each(), evaluator.reserve()
+        )  # 3. Code the model.
 
-    def _close_round(self, grid: Grid, replies: Iterable[Message]) -> Round:
-        uploads = self.training.step(grid, replies)  # 4. Decode, step and charge.
+    def _close_round(self, grid: Grid, replies: Iterable[Message] | None = None) -> Round:
+        uploads = self.training.step(grid, replies)  # 4. Send, decode, step and charge.
         scores = self.evaluator.after_round(grid, uploads)  # 5. Score, if that is due.
         return self.allocation.close(uploads, scores)  # 6. Move the queues, and make the record.
 
@@ -266,7 +267,8 @@ class JouleStrategy(Strategy):
         if self.finished:
             return []
         self.wait_for_devices(grid, self.scenario.devices.count if first else 1)
-        return self._open_round(grid)
+        self._open_round(grid)
+        return self.training.messages()
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

@@ -21,7 +21,7 @@ from joulefl.server.scaffold import ControlVariates
 
 
 class Training:
-    """Each round is `requests`, then `step`."""
+    """Each round is `prepare`, then `step`."""
 
     def __init__(
         self, allocation: Allocation, roster: Roster, model: GlobalModel, downlink: Downlink
@@ -39,8 +39,8 @@ class Training:
         self._sent: dict[int, tuple[ModelRequest, Transfer]] = {}
         self._exchange, self._send_cycles = allocation.problem.exchange(allocation.problem.nobody()), 0.0
 
-    def requests(self, validation_samples: int, reserve: Quote) -> list[Message]:
-        """Return a message for each device of the plan that can afford its work, if the run can."""
+    def prepare(self, validation_samples: int, reserve: Quote) -> None:
+        """Make a request for each device of the plan that can afford its work, if the run can."""
         allocation, model, plan = self._allocation, self._model, self._allocation.decision
         assert plan.downlink_bits is not None and plan.steps is not None
         widths = dict(zip(plan.devices.tolist(), plan.downlink_bits.tolist(), strict=True))
@@ -60,7 +60,7 @@ class Training:
                 validation_samples=validation_samples,
                 sample_losses=allocation.policy.wants_sample_losses,
                 survey=plan.survey,
-                correction=to_bytes(self.variates.correction(device)),
+                correction=to_bytes(self.variates.correction(device)) if self._scaffolded else b"",
                 buffers=buffers,
                 **transfer.fields,
             )
@@ -72,11 +72,10 @@ class Training:
                 self._exchange.plan,
                 {device: self._sent[device] for device in kept},
             )
-        return [self._roster.message(device, request) for device, (request, _) in self._sent.items()]
 
-    @property
-    def timeout_s(self) -> float:
-        return self._allocation.network.timeout_s(self._allocation.observation, self._exchange)
+    def messages(self) -> list[Message]:
+        """Return the requests, for a caller that sends them itself."""
+        return [self._roster.message(device, request) for device, (request, _) in self._sent.items()]
 
     def _planned(self, validation_samples: int) -> Exchange:
         """Return the round's exchange with its true downloads, and uploads that fill their budgets."""
@@ -104,10 +103,14 @@ class Training:
             exchange = among(exchange, able & (not self.refused))
         return exchange
 
-    def step(self, grid: Grid, messages: Iterable[Message]) -> Uploads:
-        """Step the model along the good replies, and charge the work. With none, the model stays as it is."""
+    def step(self, grid: Grid, messages: Iterable[Message] | None = None) -> Uploads:
+        """Step the model along the good replies, and charge the work. With none, the model stays as it is.
+
+        The requests are sent now, unless the caller has done that and brings the `messages` that came back.
+        """
         allocation, network, plan = self._allocation, self._allocation.network, self._allocation.decision
-        replies = Replies(TrainReply).collect(grid, self._roster, self._sent, messages, self.timeout_s)
+        timeout_s = network.timeout_s(allocation.observation, self._exchange)
+        replies = Replies(TrainReply).collect(grid, self._roster, self._sent, timeout_s, messages)
         for device, reply in replies.good.items():
             self._downlink.trained(device, self._sent[device][1])
             network.resize(device, reply.samples)

@@ -250,9 +250,7 @@ class DeviceScoring(Scoring):
             )
             sent[device] = request, routes[device]
         timeout_s = allocation.network.timeout_s(allocation.observation, exchange)
-        messages = [self._roster.message(device, request) for device, (request, _) in sent.items()]
-        answers = grid.send_and_receive(messages, timeout=timeout_s)
-        replies = Replies(TestReply).collect(grid, self._roster, sent, answers, timeout_s)
+        replies = Replies(TestReply).collect(grid, self._roster, sent, timeout_s)
         up_bits, down_bits = exchange.uplink_bits.copy(), exchange.downlink_bits.copy()
         for slot, device in enumerate(sent):
             if device in replies.good:

@@ -1,10 +1,13 @@
 """The part of Flower's `Grid` that our own runtimes leave out."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from flwr.serverapp import Grid
+
+from joulefl.core.messages import ModelRequest, Reply
 
 
 @dataclass
@@ -31,6 +34,14 @@ class ExchangeGrid(Grid):
 
     set_run = create_message = push_messages = pull_messages = _unsupported
     run = property(_unsupported)
+
+
+class SimulatedGrid(ExchangeGrid):
+    """A grid whose devices share this process. A small gradient takes less time than its Flower messages."""
+
+    @abstractmethod
+    def answer(self, requests: Mapping[int, ModelRequest]) -> Mapping[int, Reply]:
+        """Return each device's reply to its request, with no message around either."""
 
 
 class DirectGrid(ExchangeGrid):

@@ -17,7 +17,7 @@ import joulefl
 from joulefl.core.loader import load_scenario
 from joulefl.core.metric import MSD
 from joulefl.core.state import checksum_matches, states_file
-from joulefl.lab.grid_threads import simulated_devices
+from joulefl.lab.devices import simulated_devices
 from joulefl.server.loop import RunLoop
 from joulefl.server.runs import recorder, round_log
 from joulefl.server.runs.checkpoints import CHECKPOINT, PREVIOUS, interval_s

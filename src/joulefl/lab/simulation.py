@@ -12,7 +12,7 @@ from msgspec import to_builtins
 from joulefl.core.errors import InputError
 from joulefl.core.loader import load_scenario
 from joulefl.core.scenario import Scenario
-from joulefl.lab.grid_threads import simulated_devices
+from joulefl.lab.devices import simulated_devices
 from joulefl.server.callbacks.base import Callback, Status
 from joulefl.server.callbacks.tensorboard import TensorBoard
 from joulefl.server.loop import RunLoop

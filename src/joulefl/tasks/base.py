@@ -58,6 +58,28 @@ class Session(ABC):
         """The metric's state after the first batch. It is empty unless the trainer is `mergeable`."""
 
 
+class Cohort(ABC):
+    """Several devices' training in step with each other. Each vector has a row for each device."""
+
+    @abstractmethod
+    def gradient(self, batch: int) -> Vector:
+        """As `Session.gradient`. It raises whatever torch does, if the task cannot be mapped over devices."""
+
+    @abstractmethod
+    def move(self, change: Vector) -> None:
+        """Add to the weights."""
+
+    @property
+    @abstractmethod
+    def losses_rms(self) -> list[float]:
+        """Each device's `Session.loss_rms`."""
+
+    @property
+    @abstractmethod
+    def tallies(self) -> list[Tally]:
+        """Each device's `Session.tally`."""
+
+
 class Trainer(ABC):
     """A task in terms of flat vectors. `values` are a model's weights, then its buffers.
 
@@ -121,6 +143,16 @@ class Trainer(ABC):
     def twins(self, most: int) -> list["Trainer"]:
         """Return at most `most` trainers that give the same results, each in a thread of its own."""
         return []
+
+    def suits_cohort(self, batch: int) -> bool:
+        """Return whether several devices may train faster together than in turn."""
+        return False
+
+    def cohort(
+        self, weights: Vector, devices: Iterable[int], round_number: int
+    ) -> AbstractContextManager[Cohort]:
+        """Start to train devices from the same weights. The last bits may differ from those of `training`."""
+        raise NotImplementedError
 
     # What the server does.
 

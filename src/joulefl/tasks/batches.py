@@ -40,12 +40,22 @@ class Part:
             return self
         return Part(self.data, generator.choice(self.indices, min(most, len(self)), replace=False))
 
+    def batch(self, generator: np.random.Generator, size: int, distinct: bool) -> "Part":
+        """Return `size` samples. Where samples meet, they should be `distinct`, if there are enough."""
+        count = len(self.indices)
+        if distinct and size <= count:
+            return self[generator.choice(count, size, replace=False)]
+        return self[generator.integers(count, size=size)]
+
     def fetch(self, collate: Collate, device: torch.device | None = None) -> tuple[Any, Any]:
         """Return the inputs and the targets as one batch, as a `DataLoader` would."""
         data = self.data
         if type(data) is TensorDataset and collate is None:
             rows = torch.from_numpy(self.indices)
-            batch = [tensor.index_select(0, rows.to(tensor.device)) for tensor in data.tensors]
+            batch = [
+                tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
+                for tensor in data.tensors
+            ]
         else:
             read = getattr(data, "__getitems__", None) or (lambda indices: [data[i] for i in indices])
             batch = (collate or _stacked)(read(self.indices.tolist()))

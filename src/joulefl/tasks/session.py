@@ -42,15 +42,12 @@ class TorchSession(Session):
         self._steps, self._squares = 0, 0.0
 
     def gradient(self, batch: int) -> Vector:
-        model, found, count = self._model, self._found, len(self._samples)
+        model, found = self._model, self._found
         if not self._steps and batch * found.cycles_per_sample < _ONE_THREAD_CYCLES:
             self._stack.enter_context(one_thread())
-        if found.min_batch > 1 and batch <= count:  # Where samples meet, none should meet itself.
-            drawn = self._generator.choice(count, batch, replace=False)
-        else:
-            drawn = self._generator.integers(count, size=batch)
+        samples = self._samples.batch(self._generator, batch, distinct=found.min_batch > 1)
         with self._task.blame(f"training on a batch of {batch}"):
-            inputs, targets = self._samples[drawn].fetch(self._task.collate, model.flat.device)
+            inputs, targets = samples.fetch(self._task.collate, model.flat.device)
             model.norms.warm(self._batches_seen + self._steps)
             outputs = model.module(inputs)
             loss = found.loss(outputs, targets)

@@ -14,8 +14,9 @@ from joulefl.core import rng
 from joulefl.core.errors import InputError
 from joulefl.core.records import Curvature, Score, Tally, Vector
 from joulefl.core.scenario import Scenario
-from joulefl.tasks.base import HeldOut, Session, Tensors, Trainer, mean_tally
+from joulefl.tasks.base import Cohort, HeldOut, Session, Tensors, Trainer, mean_tally
 from joulefl.tasks.batches import Part
+from joulefl.tasks.cohort import TorchCohort, linear_layers
 from joulefl.tasks.digests import model_identity
 from joulefl.tasks.factory import code_identity, seeded
 from joulefl.tasks.flat_module import FlatModule
@@ -33,6 +34,8 @@ _CHUNK_CYCLES, _LEAST_CHUNK, _MOST_CHUNK = 1e8, 32, 512
 _EARLIER_BATCHES = 100
 #: On less work for a sample than this, threads would mostly wait for the interpreter.
 _THREAD_CYCLES = 1e5
+#: Devices train together if a model has at most so many weights, and a gradient takes at most so many cycles.
+_COHORT_WEIGHTS, _COHORT_CYCLES = 100_000, 3e6
 #: A device's mean class weight is taken from at most this many of its samples.
 _WEIGHED_SAMPLES = 2048
 
@@ -60,6 +63,7 @@ class TorchTrainer(Trainer):
         self._thread_safe = task.thread_safe and scenario.run.device == "cpu"
         self._model = self._build(scenario.run.device)
         self._initial, self.layout = self._model.values(), self._model.layout
+        self._is_linear = bool(linear_layers(self._model))
         self._states = States(task.metric) if is_torchmetric(task.metric) else None
         self._over_devices = not self.server_has_data and (
             task.mean_over_devices or scenario.task.mean_over_devices
@@ -144,8 +148,7 @@ class TorchTrainer(Trainer):
     def training(
         self, values: Vector, device: int, round_number: int, model_steps: int, sample_losses: bool = False
     ) -> Iterator[Session]:
-        samples, model = self.training_data(device, round_number), self._model
-        generator = rng.generator(self._seed, "batch", device, round_number)
+        (samples, generator), model = self._batches(device, round_number), self._model
         settings = self._scenario.task
         seen = model_steps * (settings.local_steps or 1) + (_EARLIER_BATCHES if settings.start_from else 0)
         model.load(values, training=True)
@@ -161,6 +164,23 @@ class TorchTrainer(Trainer):
                 self._batch_tally,
                 stack,
             )
+
+    def suits_cohort(self, batch: int) -> bool:
+        is_small = self.layout.weights <= _COHORT_WEIGHTS and batch * self.cycles_per_sample <= _COHORT_CYCLES
+        return self._thread_safe and is_small and self._is_linear
+
+    @contextmanager
+    def cohort(self, weights: Vector, devices: Iterable[int], round_number: int) -> Iterator[Cohort]:
+        data = [self._batches(device, round_number) for device in devices]
+        self._model.load(self._initial, training=True)
+        with torch.enable_grad(), one_thread():
+            yield TorchCohort(self._task, self._model, self._found, weights, data, self._batch_tally)
+
+    def _batches(self, device: int, round_number: int) -> tuple[Part, np.random.Generator]:
+        """Return a device's samples, and what draws its batches in a round."""
+        return self.training_data(device, round_number), rng.generator(
+            self._seed, "batch", device, round_number
+        )
 
     def _batch_tally(self, batch: Scored, samples: int) -> Tally:
         """A model may return something else in training than the metric reads. Then there is no estimate."""

@@ -54,6 +54,10 @@ class Optimizer(Section):
     def rate(self) -> float:
         return self.learning_rate or (_MUON_RATE if self.name == "muon" else _OTHER_RATE)
 
+    def sends_change(self, local_steps: float) -> bool:
+        """Return whether a device replies with the change that its steps made, and not with a gradient."""
+        return self.name == "muon" and local_steps > 1
+
     def schedule(self, steps: int, local_steps: int | None = None) -> float:
         """Return the share of the step size after so many steps. Local ones count toward the warm-up."""
         warmup = min(1, ((steps if local_steps is None else local_steps) + 1) / max(self.warmup_steps, 1))

@@ -1,0 +1,125 @@
+"""Devices that train in one pass, against the same devices in turn and against plain torch."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import joulefl
+from joulefl.client.hardware.instruments import Instruments
+from joulefl.client.worker import Worker
+from joulefl.core.loader import load_scenario
+from joulefl.core.messages import TrainRequest, to_bytes
+from joulefl.lab import cohorts
+from joulefl.lab.cohorts import Cohorts
+
+DEVICES = 10
+
+
+def task_of(model):
+    def own_data(device):
+        inputs = torch.randn(80, 24)
+        return TensorDataset(inputs, (inputs[:, 0] > 0).long())
+
+    def accuracy(output, target):
+        return (output.argmax(1) == target).float().mean()
+
+    return joulefl.Task(model, nn.CrossEntropyLoss(), accuracy, federated_data=own_data, thread_safe=True)
+
+
+def plain():
+    return task_of(lambda: nn.Sequential(nn.Linear(24, 40), nn.ReLU(inplace=True), nn.Linear(40, 2)))
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.last = nn.Linear(24, 24), nn.Linear(24, 2)
+
+    def forward(self, inputs):
+        return self.last(self.inner(self.inner(inputs).tanh()))
+
+
+class Branching(Twice):
+    def forward(self, inputs):
+        return self.last(self.inner(inputs if inputs.sum() > 0 else -inputs))
+
+
+def twice():
+    return task_of(Twice)
+
+
+def branching():
+    return task_of(Branching)
+
+
+def normed():
+    return task_of(lambda: nn.Sequential(nn.LayerNorm(24), nn.Linear(24, 2)))
+
+
+def settings(name, **more):
+    own = {"task.factory": f"{__file__}:{name}", "devices.count": DEVICES, "policy.name": "fedavg"}
+    return own | {"policy.plan.batch": 32, "task.local_momentum": 0.5, "run.rounds": 4} | more
+
+
+def worker_and_requests(name, steps, round_number=1):
+    worker = Worker(load_scenario("shelf", settings(name)), None, Instruments())
+    for device in worker.names:
+        worker.hello(device)
+    weights = to_bytes(worker.trainer.initial_values())
+    request = TrainRequest(round=round_number, freq_hz=1e9, batch=32, steps=steps, bits=32, weights=weights)
+    return worker, dict.fromkeys(range(DEVICES), request)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_cohort_takes_the_steps_that_each_device_takes_alone(steps):
+    worker, requests = worker_and_requests("plain", steps)
+    for device, together in worker.train_together(requests).items():
+        alone = worker.train(device, requests[device])
+        gradients = (np.frombuffer(reply.gradient, "<f4") for reply in (together, alone))
+        np.testing.assert_allclose(*gradients, rtol=1e-4, atol=1e-6)
+        assert together.loss_rms == pytest.approx(alone.loss_rms)
+        assert (together.tally, together.tally_samples) == (alone.tally, 32)
+
+
+@pytest.mark.parametrize("name", ["plain", "twice", "branching", "normed"])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_cohorts_change_no_bit_of_a_run(name, steps, monkeypatch):
+    overrides = settings(name, **{"task.local_steps": steps, "run.stop_at_target": False})
+    rounds = joulefl.run("shelf", overrides=overrides).rounds
+    monkeypatch.setattr(cohorts, "_LEAST_DEVICES", DEVICES + 1)
+    assert joulefl.run("shelf", overrides=overrides).rounds == rounds
+
+
+class Counting:
+    """A worker whose cohorts give its devices' own replies, or else others."""
+
+    def __init__(self, error):
+        self.error, self.calls = error, []
+
+    def train(self, device, request):
+        self.calls.append("alone")
+        return device
+
+    def train_together(self, requests):
+        self.calls.append("together")
+        return {device: device + self.error for device in requests}
+
+
+@pytest.mark.parametrize(("error", "later"), [(0, ["together"]), (1, ["alone"] * DEVICES)])
+def test_a_shape_trains_as_a_cohort_only_once_both_ways_have_agreed(error, later):
+    worker, chooser = Counting(error), Cohorts(lambda request: True)
+    requests = dict.fromkeys(range(DEVICES), TrainRequest(round=1, freq_hz=1.0, batch=4, bits=1))
+    for _ in range(3):
+        assert chooser.answer(worker, requests) == {device: device for device in range(DEVICES)}
+    assert worker.calls == ["alone"] * 2 * DEVICES + ["together", *later]
+
+
+def test_only_devices_with_the_same_weights_and_work_share_a_cohort():
+    usual = TrainRequest(round=1, freq_hz=1.0, batch=4, bits=1)
+    odd = [usual.model_copy(update={key: 2}) for key in ("checksum", "batch", "steps")]
+    parts = list(Cohorts(lambda request: True).divide(dict(enumerate([*odd, *[usual] * 70]))))
+    assert sorted(map(len, parts)) == [1, 1, 1, 23, 23, 24]
+    assert sorted(device for part in parts for device in part) == list(range(73))
+    assert all(len(set(map(id, part.values()))) == 1 for part in parts)
