@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from joulefl.cli import app
@@ -42,6 +43,21 @@ def resolves(page, link):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_every_link_and_anchor_resolves(page):
     assert [link for link in links(page) if not resolves(page, link)] == []
+
+
+def test_the_commands_shown_take_the_options_shown():
+    scripts = (token.content for page in PAGES for token in tokens(page) if token.info == "sh")
+    calls = re.findall(r"(?:^|bin/|do )joulefl ([a-z]+)([^#\n]*)", "".join(scripts), re.MULTILINE)
+    commands = get_command(app).commands
+    known = {
+        (name, option)
+        for name, command in commands.items()
+        for parameter in command.params
+        for option in parameter.opts
+    }
+    shown = {(name, option) for name, rest in calls for option in re.findall(r" (--[\w-]+)", rest)}
+    assert shown and shown - known == set()
+    assert {name for name, _ in calls} - set(commands) == set()
 
 
 def test_the_readme_leads_to_every_page():

@@ -45,7 +45,7 @@ class Optimizer(Section):
     """The model that is scored is a running average of the weights, over about the last quarter of the
     run. Its decay never exceeds this. 0 turns it off."""
     combine: Annotated[Literal["mean", "equal", "sum"], Folded] = "mean"
-    """Step along the mean of the gradients, weighted by the policy or equally, or their sum as in (2)."""
+    """Step along the gradients' mean, weighted by the policy or equally, or their sum as in the papers."""
     robust: bool = True
     """Scale down a reply that is far larger than the other devices', and name a device that keeps sending
     such. It guards against faults, not against attackers."""

@@ -37,7 +37,7 @@ class TaskSettings(Section):
     """Steps that a device takes, each on one batch, before it uploads. When unset, 1, or
     joule's choice."""
     local_learning_rate: Positive = 0.01
-    """The step size of those local steps. muon sizes its own, and ignores this and the next two."""
+    """The step size of local steps. muon sizes its own, and ignores this, local_momentum and proximal_mu."""
     local_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The momentum of those local steps, which starts from zero in each round."""
     proximal_mu: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
