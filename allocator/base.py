@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,15 @@ _MOST_SHARES = 64
 _REPLY_CYCLES, _FOLD_CYCLES_PER_WEIGHT = 1e5, 2.0
 #: A device's cycles to sketch two gradients, and to work out the codec's error.
 _SURVEY_CYCLES_PER_WEIGHT = 30.0
+
+
+class _DeviceCycles(NamedTuple):
+    """Over the fleet: the overhead of a round and of a local step, and the codec's for a weight at 1 bit."""
+
+    round: Floats
+    step: Floats
+    encode: Floats
+    decode: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,8 +103,7 @@ class Problem:
     # The sizes of work. Each takes numbers or arrays, whose last axis runs over `devices`.
 
     @cached_property
-    def _device_cycles(self) -> tuple[Floats, ...]:
-        """Over the fleet: the cycles of a round, a step, and encoding and decoding a weight at 1 bit."""
+    def _device_cycles(self) -> _DeviceCycles:
         devices, count = self.scenario.devices, len(self.fleet)
         settings = (
             devices.cycles_per_round,
@@ -103,18 +111,18 @@ class Problem:
             devices.encode_cycles_per_weight or (self.codec.encode_cycles_per_weight,),
             devices.decode_cycles_per_weight or (self.deltas.decode_cycles_per_weight,),
         )
-        return tuple(cost.per_device(setting, count) for setting in settings)
+        return _DeviceCycles(*(cost.per_device(setting, count) for setting in settings))
 
     def receive_cycles(self, devices: Ints | int, downlink_bits: Any) -> Any:
         """Return each device's cycles for decoding the model."""
         codec = self.scenario.codec
         charged = codec.charge_cycles and codec.charge_downlink
-        return charged * self.deltas.decode_cycles(downlink_bits, self._device_cycles[3][devices])
+        return charged * self.deltas.decode_cycles(downlink_bits, self._device_cycles.decode[devices])
 
     def codec_cycles(self, devices: Ints | int, bits: Any, downlink_bits: Any) -> Any:
         """Return each device's cycles for decoding the model and encoding its gradient."""
         weights = self.codec.weights * self.scenario.codec.charge_cycles
-        encode = weights * self._device_cycles[2][devices] * self.codec.encode_effort(bits)
+        encode = weights * self._device_cycles.encode[devices] * self.codec.encode_effort(bits)
         return encode + self.receive_cycles(devices, downlink_bits)
 
     def cycles(
@@ -127,12 +135,18 @@ class Problem:
         survey: bool = False,
     ) -> Any:
         """Return each device's cycles for a round of local steps on `batch` samples each, and the codec."""
-        per_round, per_step = (cycles[devices] for cycles in self._device_cycles[:2])
+        per_round, per_step = self._device_cycles.round[devices], self._device_cycles.step[devices]
         steps = self.local_steps if steps is None else steps
         training = per_round + (steps + survey) * (per_step + batch * self.cycles_per_sample[devices])
         training = training + (steps > 1) * steps * self.shaping_cycles + survey * self._survey_cycles
         width = self.downlink_width if downlink_bits is None else downlink_bits
         return training + self.codec_cycles(devices, bits, width)
+
+    @cached_property
+    def least_compute_s(self) -> Floats:
+        """Over the fleet: the time of the least batch and the fewest bits, at the highest clock."""
+        everyone = np.arange(len(self.fleet))
+        return self.cycles(everyone, self.min_batch, self.codec.widths[0]) / self.fleet.freq_max_hz
 
     @property
     def _survey_cycles(self) -> float:
@@ -140,7 +154,7 @@ class Problem:
 
     def scoring_cycles(self, devices: Ints, samples: Any) -> Any:
         """Return each device's cycles for forward passes alone."""
-        passes = self._device_cycles[1][devices] * (samples > 0) + samples * self.cycles_per_sample[devices]
+        passes = self._device_cycles.step[devices] * (samples > 0) + samples * self.cycles_per_sample[devices]
         return FORWARD_SHARE * passes
 
     def send_cycles(self, downlink_bits: Any) -> Any:
@@ -206,7 +220,10 @@ class Problem:
         return cost.capacity_bps(power_w, bandwidth_hz, observation.gain[devices], noise)
 
     def admitted(self, observation: Observation, bandwidth_hz: float | None = None) -> Ints:
-        """(37): the online devices that can send above their least rate, by default on an equal share."""
+        """Return the online devices that can send above their least rate, by default on an equal share.
+
+        That is (37) of the journal paper.
+        """
         online = np.flatnonzero(observation.online)
         bandwidth_hz = bandwidth_hz or self.scenario.channel.bandwidth_hz / min(
             len(online) or 1, _MOST_SHARES

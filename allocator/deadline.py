@@ -27,8 +27,7 @@ def one_sample_s(problem: Problem, observation: Observation, devices: Ints, shar
     """Return how soon each device could deliver its least batch, with so many `sharing` the band."""
     bits, share_hz = problem.codec.widths[0], problem.scenario.channel.bandwidth_hz / sharing
     upload_s = problem.payload_bits(bits) / problem.max_rate_bps(observation, devices, share_hz)
-    compute_s = problem.cycles(devices, problem.min_batch, bits) / problem.fleet.freq_max_hz[devices]
-    return observation.delay_s[devices] + compute_s + upload_s
+    return observation.delay_s[devices] + problem.least_compute_s[devices] + upload_s
 
 
 def slow_to_deadline(

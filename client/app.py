@@ -117,14 +117,8 @@ def _on_this_device(scenario: Scenario, local: Local) -> Scenario:
             raise InputError(
                 f"the server uses a codec of its own: give this device's copy with --plugin file.py:{wanted}"
             )
-        codec = codec.model_copy(update={"name": own[0]})
+        scenario = scenario.edited("codec", name=own[0])
     built_in_data_is_here = not local.task and task.data_dir and Path(task.data_dir).is_dir()
     data_dir = local.data_dir or (task.data_dir if built_in_data_is_here else None)
-    return scenario.model_copy(
-        update={
-            "task": task.model_copy(update={"factory": local.task, "data_dir": data_dir}),
-            "codec": codec,
-            "run": scenario.run.model_copy(update={"device": "cpu"}),
-            "evaluation": scenario.evaluation.model_copy(update={"device": None}),
-        }
-    )
+    scenario = scenario.edited("task", factory=local.task, data_dir=data_dir)
+    return scenario.edited("run", device="cpu").edited("evaluation", device=None)

@@ -137,9 +137,8 @@ def answer(app: ClientApp, instruction: Message, context: Context) -> Message:
         if is_joining and (isinstance(error, PluginError) or not isinstance(error, InputError)):
             # Hang up, since the server would take a reply with this error as final.
             raise LoadingError(f"cannot load the task: {str(error) or type(error).__name__}") from error
-        if (
-            not is_joining
-        ):  # A device that cannot join gets the reason back as its refusal, and prints it then.
+        # A device that cannot join gets the reason back as its refusal, and prints it then.
+        if not is_joining:
             log.error("Could not answer the server: %s", error, exc_info=not isinstance(error, JouleflError))
         return Message(Error(0, _public_reason(error)[:400]), reply_to=instruction)
 

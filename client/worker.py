@@ -81,6 +81,7 @@ class Worker:
             test_samples=test_samples,
             sample_weight=float(trainer.sample_weight(device)),
             min_batch=trainer.min_batch,
+            tally_bytes=trainer.tally_bytes(device),
             saves_model=self._save_model is not None,
             hardware=hardware,
             **measured,

@@ -10,6 +10,7 @@ import numpy as np
 from joulefl.core.deltas import WHOLE, DeltaCodec, checksum, pack_buffers
 from joulefl.core.messages import to_bytes
 from joulefl.core.records import State, Vector
+from joulefl.server.optimizer import norm
 
 #: The copies that the server keeps take at most this much. A device whose copy went starts from the first.
 _MOST_BYTES = 2**30
@@ -120,9 +121,9 @@ class Downlink:
         """Use `width` bits a weight, or as many more as keep the error's norm within `tolerance`."""
         if not self._codec.is_whole(width):
             change = weights - base.weights
-            if not (norm := math.sqrt(np.einsum("i,i", change, change))):
+            if not (lag := norm(change)):
                 return base
-            width = max(width, math.log2(norm / tolerance) + _OVERHEAD_BITS if tolerance else WHOLE)
+            width = max(width, math.log2(lag / tolerance) + _OVERHEAD_BITS if tolerance else WHOLE)
         if self._codec.is_whole(width) or not math.isfinite(width):
             return Transfer(weights, checksum(weights))
         delta, result = self._codec.encode(base.weights, change, width, (base.checksum, version))

@@ -45,7 +45,12 @@ class GlobalModel:
         self.step_norm = max(norm(change), _STEP_MEMORY * self.step_norm)
         decay = self._scenario.optimizer.average
         share = max(1 - decay, (_AVERAGE_ORDER + 1) / (self.steps + _AVERAGE_ORDER))
-        self.average = self.weights if share == 1 else self.average + share * (self.weights - self.average)
+        if share == 1:
+            self.average = self.weights
+        else:  # A new array, since a model that was scored may be the old one.
+            moved = np.subtract(self.weights, self.average, out=change)
+            moved *= share
+            self.average = np.add(self.average, moved, out=moved)
 
     @property
     def noise_norm(self) -> float:

@@ -101,9 +101,7 @@ def _shaped(shaping: Shaping, link: Transform) -> list[Transform]:
 def _muon(settings: Optimizer, shaping: Shaping) -> list[Transform]:
     """A gradient goes through every link. Devices that took local steps have applied such links already."""
     links: list[Transform] = [
-        lambda gradient, _: shaping.precondition(gradient.copy()),
-        partial(_adam, settings, shaping),
-        lambda step, _: shaping.scale(shaping.orthogonalise(step)),
+        *_shaped(shaping, partial(_adam, settings, shaping)),
         partial(_descend, settings),
     ]
 

@@ -4,13 +4,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar, cast
 
+import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from joulefl.core.deltas import WHOLE
 from joulefl.core.errors import PayloadError
 from joulefl.core.messages import ModelRequest, Reply
+from joulefl.core.records import Exchange, Floats
 from joulefl.server.downlink import Transfer
-from joulefl.server.network.base import Readings
+from joulefl.server.network.base import Network, Readings
 from joulefl.server.roster import Roster
 from joulefl.server.transport.exchange import SimulatedGrid
 
@@ -31,6 +34,13 @@ class Replies(Generic[Kind]):
     @property
     def readings(self) -> Readings:
         return {device: reply.readings for device, reply in self.good.items()}
+
+    def downlink_bits(self, exchange: Exchange, network: Network) -> Floats:
+        """Return what went down to each device, with any whole model. A modelled device never needs one."""
+        resent = np.isin(exchange.plan.devices, self.resent) if self.resent and network.is_real else 0
+        return exchange.downlink_bits + resent * (
+            WHOLE * network.problem.codec.weights + network.problem.header_bits
+        )
 
     def collect(
         self,

@@ -18,6 +18,8 @@ from joulefl.tasks.base import Trainer
 
 log = logging.getLogger(__name__)
 
+_USUAL_TALLY_BYTES = 256
+
 Reply = TypeVar("Reply", bound=Fields)
 
 
@@ -39,6 +41,8 @@ class Roster:
             {*scenario.devices.excused},
         )
         self.sample_weights = np.ones(len(self._names))
+        self.tally_bytes = _USUAL_TALLY_BYTES
+        """What is set aside for one state of the metric."""
         self._revoked: set[str] = set()
         self.hellos: dict[int, Hello] = {}
         """What each device said when it last joined."""
@@ -79,6 +83,7 @@ class Roster:
                 else:
                     self._devices[node], self.nodes[device], joined[device] = device, node, hello
                     self.sample_weights[device] = hello.sample_weight
+                    self.tally_bytes = max(self.tally_bytes, hello.tally_bytes)
         self.hellos |= joined
         return joined
 

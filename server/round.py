@@ -22,7 +22,7 @@ from joulefl.server.runs.totals import Totals
 
 #: Room in a quote for what is not known beforehand, such as the size of a metric's state.
 _QUOTE_MARGIN = 1.02
-#: A line of the log lists the charge and the score of at most so many devices.
+#: A line of the log lists at most so many devices' scores, and so many of the emptiest batteries.
 _MOST_LISTED = 100
 
 
@@ -185,7 +185,10 @@ class Allocation:
         return "time" if self.targets.best and self.time_s + quote.seconds > self.targets.within_s else None
 
     def affordable(self, exchange: Exchange, reserves: float = 0.0) -> Bools:
-        """Return, over an exchange's devices, who has the energy for it and so many reserves besides."""
+        """Return, over an exchange's devices, who has the energy for it and so many reserves besides.
+
+        A device that cannot afford to train is not offered again until it could.
+        """
         limits, devices = self.limits, exchange.plan.devices
         if not limits.binding:
             return np.ones(len(devices), bool)
@@ -268,7 +271,9 @@ class Allocation:
         devices = itemize.device_work(problem, training)
         for device, entry in zip(self.decision.devices.tolist(), devices, strict=True):
             entry.scale = float(uploads.scales.get(device, 1.0))
-        stores = np.flatnonzero(np.isfinite(self.limits.charge_j))[:_MOST_LISTED].tolist()
+        charge_j = self.limits.charge_j
+        batteries = np.flatnonzero(np.isfinite(charge_j))
+        stores = np.sort(batteries[np.argsort(charge_j[batteries], kind="stable")[:_MOST_LISTED]]).tolist()
         return Round(
             round=self.observation.round,
             time_s=float(self.time_s),
@@ -306,7 +311,7 @@ class Allocation:
                 for charge in charges
                 if charge is not training
             ],
-            charge_j={problem.fleet.names[d]: float(self.limits.charge_j[d]) for d in stores} or UNSET,
+            charge_j={problem.fleet.names[d]: float(charge_j[d]) for d in stores} or UNSET,
             suspects=list(scores.suspects) or UNSET,
         )
 

@@ -25,6 +25,7 @@ from joulefl.server.flower_compat import claim_identity
 from joulefl.server.model import GlobalModel
 from joulefl.server.network.base import Network
 from joulefl.server.network.emulated import EmulatedNetwork
+from joulefl.server.network.measured import MeasuredNetwork
 from joulefl.server.problem import make_problem
 from joulefl.server.roster import Roster
 from joulefl.server.round import Allocation
@@ -72,6 +73,8 @@ class JouleStrategy(Strategy):
         """What `joulefl export` needs to know of the model's inputs."""
         self._initial_buffers = self.model.buffers
         self._joined: list[int] = []
+        self._grid: Grid | None = None
+        """That of a round which `configure_train` has opened."""
         self._require_possible(scenario.targets)
 
     # The round.
@@ -341,7 +344,5 @@ def _figures(record: Round) -> MetricRecord:
 
 def _make_network(problem: Problem, emulator: Emulator) -> Network:
     if problem.scenario.network.real:
-        from joulefl.server.network.measured import MeasuredNetwork  # It loads scipy's optimizers.
-
         return MeasuredNetwork(problem)
     return EmulatedNetwork(problem, emulator)

@@ -7,7 +7,6 @@ import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from joulefl.core.deltas import WHOLE
 from joulefl.core.messages import ModelRequest, TrainReply, TrainRequest, to_bytes
 from joulefl.core.records import Exchange, Floats
 from joulefl.server.aggregation import aggregate
@@ -96,8 +95,9 @@ class Training:
     def _within_limits(self, exchange: Exchange, reserve: Quote) -> Exchange:
         allocation, self.refused = self._allocation, None
         if allocation.limits.binding or allocation.targets.energy_j or allocation.targets.best:
-            # The first replies show how many buffers change, and how long a metric's state is.
-            most = replace(exchange, uplink_bits=exchange.uplink_bits + self._model.buffers.nbytes * 8)
+            # Only the replies show how many buffers change, and how long the metric's state is.
+            unknown_bytes = self._model.buffers.nbytes + self._roster.tally_bytes
+            most = replace(exchange, uplink_bits=exchange.uplink_bits + 8 * unknown_bytes)
             able = allocation.affordable(most, reserves=1)
             self.refused = allocation.exceeded(allocation.quote(among(most, able)) + reserve)
             exchange = among(exchange, able & (not self.refused))
@@ -135,7 +135,7 @@ class Training:
 
     def _charge(self, replies: Replies[TrainReply], uploads: Uploads) -> None:
         allocation, problem, exchange = self._allocation, self._allocation.problem, self._exchange
-        up_bits, down_bits = exchange.uplink_bits.copy(), exchange.downlink_bits.copy()
+        up_bits, down_bits = exchange.uplink_bits.copy(), replies.downlink_bits(exchange, allocation.network)
         for slot, device in enumerate(exchange.plan.devices.tolist()):
             if device in replies.good:  # A device that gave no reply is charged what was planned.
                 reply = replies.good[device]
@@ -145,8 +145,6 @@ class Training:
                     + tally_bits
                     + problem.header_bits
                 )
-            if device in replies.resent and allocation.network.is_real:  # A modelled device never restarts.
-                down_bits[slot] += WHOLE * problem.codec.weights + problem.header_bits
         server_cycles = float(problem.fold_cycles(exchange.plan.bits)[uploads.delivered].sum())
         server_cycles += (
             self._send_cycles * bool(self._sent)

@@ -104,7 +104,7 @@ class Plans:
         places: Ints,
         survey: bool,
     ) -> None:
-        self._problem, self._observation, self._survey = problem, observation, survey
+        self._problem, self._survey = problem, survey
         count, batch, self.steps, bits, self.down_bits = (
             rungs[place][:, None] for rungs, place in zip(ladders.rungs, places.T, strict=True)
         )

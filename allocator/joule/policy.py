@@ -270,6 +270,7 @@ class Joule(Policy):
 
 
 def _pressing(owed: float) -> float:
+    """Return the part of the queue Z that a round should repay: all of a small debt, little of the rest."""
     return min(owed, 3 * _V + owed / (2 * _MOST_Z))
 
 

@@ -263,7 +263,7 @@ class Evaluator:
 
     def result(self) -> Candidate:
         """Return the model that the run keeps, or the present one while the run is still going."""
-        return self.kept if self.stopped and self.kept else Scoring.candidate(self._scoring)
+        return self.kept if self.stopped and self.kept else self._scoring.exact_candidate()
 
     def verdict(self) -> Verdict:
         kept, names = self.result(), self._scenario.devices.all_names

@@ -24,8 +24,8 @@ from joulefl.tasks.base import Trainer
 _SELECTION_SAMPLES_BEST, _SELECTION_SAMPLES = 2000, 1000
 #: The model that devices score is off by at most this share of the optimizer's own noise.
 _TOLERANCE = 0.25
-#: What a test is taken to need before there has been one: bits a weight, and bytes of a tally.
-_GUESSED_WIDTH, _GUESSED_TALLY_BYTES = 5.0, 256
+#: The bits a weight that a test is taken to need before there has been one.
+_GUESSED_WIDTH = 5.0
 
 
 @dataclass
@@ -78,7 +78,11 @@ class Scoring(ABC):
         return _SELECTION_SAMPLES_BEST if self._allocation.targets.best else _SELECTION_SAMPLES
 
     def candidate(self) -> Candidate:
-        """Return the present model, not yet scored."""
+        """Return the present model as it will be scored."""
+        return self.exact_candidate()
+
+    def exact_candidate(self) -> Candidate:
+        """Return the present model, without the codec's error."""
         model, number = self._model, self._allocation.totals.rounds + 1
         return Candidate(Transfer(model.average, checksum(model.average)), model.buffers, model.steps, number)
 
@@ -125,11 +129,10 @@ class DeviceScoring(Scoring):
     ) -> None:
         super().__init__(allocation, trainer, model)
         self._roster, self._downlink = roster, downlink
-        self._tally_bytes = _GUESSED_TALLY_BYTES
         self.last_cost: Quote | None = None
 
     def candidate(self) -> Candidate:
-        candidate, model = super().candidate(), self._model
+        candidate, model = self.exact_candidate(), self._model
         tolerance = _TOLERANCE * model.noise_norm * self._allocation.problem.scenario.codec.charge_downlink
         transfer = self._downlink.for_scoring(model.average, model.steps, tolerance, self._roster.awaited())
         return replace(candidate, transfer=transfer)
@@ -199,7 +202,7 @@ class DeviceScoring(Scoring):
         problem = self._allocation.problem
         validation, test = self._sizes(devices) * (purpose != "delivery")
         exchange = self._allocation.empty_exchange(
-            purpose, devices, download_bits, 16 * self._tally_bytes + problem.header_bits
+            purpose, devices, download_bits, 16 * self._roster.tally_bytes + problem.header_bits
         )
         codec_cycles = problem.receive_cycles(devices, widths) * (widths > 0)
         validation_cycles = problem.scoring_cycles(devices, validation)
@@ -251,13 +254,11 @@ class DeviceScoring(Scoring):
             sent[device] = request, routes[device]
         timeout_s = allocation.network.timeout_s(allocation.observation, exchange)
         replies = Replies(TestReply).collect(grid, self._roster, sent, timeout_s)
-        up_bits, down_bits = exchange.uplink_bits.copy(), exchange.downlink_bits.copy()
+        up_bits, down_bits = exchange.uplink_bits.copy(), replies.downlink_bits(exchange, allocation.network)
         for slot, device in enumerate(sent):
             if device in replies.good:
                 self._downlink.scored(device, candidate.transfer)
                 up_bits[slot] = 8 * replies.good[device].payload_bytes + problem.header_bits
-            if device in replies.resent and allocation.network.is_real:
-                down_bits[slot] += WHOLE * problem.codec.weights + problem.header_bits
         exchange = replace(exchange, uplink_bits=up_bits, downlink_bits=down_bits)
         allocation.charge(exchange, replies.readings, replies.failures)
         return replies.good

@@ -25,7 +25,10 @@ class Selection:
         return None if after is None or before is None else self._sign * (after - before)
 
     def offer(self, candidate: Candidate, by_merit: bool) -> float | None:
-        """Keep a model if it is better, or else in any case. Return the kept model's gain, if it is known."""
+        """Keep a model: `by_merit` only if it is better, and otherwise always.
+
+        Return the gain in the kept model's score, if that is known.
+        """
         kept, replaces = self.kept, bool(candidate.validation or candidate.tests)
         gain = self._gain(candidate, kept) if kept else None
         if by_merit and kept and kept.validation and not self._scoring.lacking(kept):

@@ -1,8 +1,11 @@
 """Budgets, batteries and power limits, checked from the log alone."""
 
+from dataclasses import replace
+
 import blobs
 import numpy as np
 import pytest
+import torchmetrics
 from bills import check_line
 
 import joulefl
@@ -131,3 +134,28 @@ def test_a_file_of_income_that_is_unclear_is_refused(text, cause, tmp_path):
     (tmp_path / "sun.csv").write_text(text)
     with pytest.raises(joulefl.InputError, match=cause):
         read_harvest(str(tmp_path / "sun.csv"), NAMES)
+
+
+def test_a_large_fleet_logs_its_emptiest_batteries(tmp_path):
+    batteries_j = [*[1000.0] * 109, 2.0]
+    overrides = {"devices.battery_j": batteries_j, "run.rounds": 1, "evaluation.every_rounds": 0}
+    (line,) = joulefl.run("shelf", overrides=blobs.settings(tmp_path, devices=110) | overrides).rounds
+    assert len(line["charge_j"]) == 100
+    assert line["charge_j"]["device-110"] <= 2.0
+
+
+def long_state():
+    """Its metric's state takes 256 kB, far more than the model."""
+    return replace(blobs.even(), metric=torchmetrics.AUROC("multiclass", num_classes=4, thresholds=2000))
+
+
+@pytest.mark.parametrize("energy_j", [10.0, 20.0, 40.0])
+def test_a_budget_leaves_room_for_a_metric_with_a_long_state(energy_j, tmp_path):
+    overrides = {
+        "task.factory": f"{__file__}:long_state",
+        "targets.accuracy": "best",
+        "targets.energy_j": energy_j,
+    }
+    summary = joulefl.run("shelf-slow", overrides=blobs.settings(tmp_path) | overrides).summary
+    assert summary["energy_j"] <= energy_j
+    assert summary["coverage"] == 1 or energy_j < 20

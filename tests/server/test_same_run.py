@@ -14,7 +14,7 @@ import joulefl
 from joulefl.core import loader
 from joulefl.core.loader import load_scenario
 from joulefl.core.plugins import load_object
-from joulefl.lab.grid_threads import simulated_devices
+from joulefl.lab.devices import simulated_devices
 from joulefl.lab.report import write_report
 from joulefl.lab.sweep import compare
 from joulefl.server.callbacks.base import Callback

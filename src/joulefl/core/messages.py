@@ -83,10 +83,11 @@ class Hello(Fields):
     """The sizes of what it holds out."""
     sample_weight: Annotated[float, Field(ge=0, le=1e30)] = 1.0
     min_batch: Batch = 1
+    tally_bytes: Annotated[int, Field(ge=0, le=2**28)] = 0
     additive: bool = True
     inputs: Annotated[str, Field(max_length=65_536)] = ""
     maps: _Maps = Field(default_factory=dict)
-    """These five are the `Trainer`'s, as measured on the device's own samples."""
+    """These six are the `Trainer`'s, as measured on the device's own samples."""
     saves_model: bool = False
     """Whether it wants the final model."""
     hardware: Hardware = Field(default_factory=dict)

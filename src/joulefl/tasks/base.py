@@ -140,6 +140,10 @@ class Trainer(ABC):
         """Score at most `most` of a device's held-out samples, or all. The round decides which."""
         raise NotImplementedError
 
+    def tally_bytes(self, device: int) -> int:
+        """Return about the most that a tally of this device takes, or 0 if it is a mere sum."""
+        return 0
+
     def twins(self, most: int) -> list["Trainer"]:
         """Return at most `most` trainers that give the same results, each in a thread of its own."""
         return []

@@ -69,6 +69,11 @@ class States:
             for key, (_, _, reduce) in self._slots.items()
         )
 
+    @property
+    def size_bytes(self) -> int:
+        """Of the states before they are compressed."""
+        return sum(torch.as_tensor(state).nbytes for state in self._empty.values())
+
     def value(self, batches: Iterable[Scored]) -> Any:
         """Return the metric of all the batches together."""
         self._update(batches)

@@ -198,6 +198,16 @@ class TorchTrainer(Trainer):
         with self._scoring(values):
             return self._states.tally(map(self._outputs, self._chunks(samples)), len(samples))
 
+    def tally_bytes(self, device: int) -> int:
+        """A state is compressed, so it grows with its samples: up to in proportion, and to its full size."""
+        samples = self.training_data(device, 1)[:_LEAST_CHUNK]
+        if not (self._states and self.mergeable and len(samples)):
+            return 0
+        with self._scoring(self._initial):
+            size = len(self._batch_tally(self._outputs(samples), len(samples)).state)
+        growth = max(*self.held_out(device), len(samples)) / len(samples)
+        return min(math.ceil(size * growth), size + self._states.size_bytes)
+
     def merge(self, tallies: Iterable[Tally]) -> Tally:
         return self._states.merge(tallies) if self._states and self.mergeable else super().merge(tallies)
 
