@@ -2,11 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors.numpy import save as model_bytes
@@ -39,6 +39,16 @@ from joulefl.tasks.base import Session, Trainer
 log = logging.getLogger(__name__)
 
 Fields = dict[str, Any]
+
+
+class Trained(NamedTuple):
+    """What a device's training gave, before the codec."""
+
+    gradient: Vector
+    loss_rms: float
+    tally: Tally
+    buffers: bytes = b""
+    sketches: bytes = b""
 
 
 class Worker:
@@ -93,29 +103,6 @@ class Worker:
     def test(self, device: int, request: TestRequest) -> TestReply:
         return TestReply(**self._timed(self._test, device, request))
 
-    def suits_cohort(self, request: TrainRequest) -> bool:
-        """Return whether `train_together` can take a request: plain steps, on a small model."""
-        extras = request.survey or request.sample_losses or request.validation_samples or request.correction
-        is_plain = not (extras or self.scenario.optimizer.sends_change(request.steps))
-        return is_plain and self.trainer.suits_cohort(request.batch)
-
-    def train_together(self, requests: Mapping[int, TrainRequest]) -> dict[int, TrainReply]:
-        """Do the work of `train` for simulated devices that have the same weights, batch and steps."""
-        device, first = next(iter(requests.items()))
-        batch, weights = max(first.batch, self.trainer.min_batch), self._replica.values(device, first)
-        if weights is None:
-            raise LookupError("the devices lack the weights that their requests start from")
-        with self.trainer.cohort(weights, requests, first.round) as cohort, np.errstate(all="ignore"):
-            gradients = local_sgd(
-                cohort, cohort.gradient(batch), batch, first.steps, self.scenario.task, None
-            )
-        tallies = cohort.tallies if self._scores_batches else [Tally()] * len(requests)
-        rows = zip(requests.items(), gradients, cohort.losses_rms, tallies, strict=True)
-        return {
-            device: TrainReply(round=first.round, **self._upload(device, request, gradient, loss, tally, {}))
-            for (device, request), gradient, loss, tally in rows
-        }
-
     def _timed(
         self, work: Callable[[Vector, int, Any], Fields], device: int, request: ModelRequest
     ) -> Fields:
@@ -135,8 +122,11 @@ class Worker:
         return fields | {"round": request.round, "readings": readings}
 
     def _train(self, values: Vector, device: int, request: TrainRequest) -> Fields:
+        return self._upload(device, request, self._trained(values, device, request))
+
+    def _trained(self, values: Vector, device: int, request: TrainRequest) -> Trained:
         trainer, weights = self.trainer, self.trainer.layout.weights
-        batch, fields = max(request.batch, trainer.min_batch), Fields()
+        batch, sketches = max(request.batch, trainer.min_batch), b""
         with trainer.training(
             values, device, request.round, request.version, request.sample_losses
         ) as session:
@@ -144,28 +134,23 @@ class Worker:
                 session.freeze_norms()
             gradient = session.gradient(batch)
             if request.survey:
-                fields["sketches"] = self._survey(gradient, session.gradient(batch), request.round)
+                sketches = self._survey(gradient, session.gradient(batch), request.round)
             gradient = self._steps(session, gradient, batch, request)
-            buffers = session.buffers()
-        fields |= {"buffers": pack_buffers(buffers, values[weights:])}
+            buffers = pack_buffers(session.buffers(), values[weights:])
         tally = session.tally if self._scores_batches else Tally()
-        return self._upload(device, request, gradient, float(session.loss_rms), tally, fields)
+        return Trained(gradient, float(session.loss_rms), tally, buffers, sketches)
 
-    def _upload(
-        self,
-        device: int,
-        request: TrainRequest,
-        gradient: Vector,
-        loss_rms: float,
-        tally: Tally,
-        fields: Fields,
-    ) -> Fields:
-        """Complete the fields of a reply."""
-        if not np.isfinite(gradient).all():
+    def _upload(self, device: int, request: TrainRequest, trained: Trained) -> Fields:
+        if not np.isfinite(trained.gradient).all():
             return {"status": "non-finite"}
-        fields |= self._encode(gradient, device, request) | {"loss_rms": loss_rms}
-        fields |= {"tally": tally.state, "tally_samples": tally.samples}
-        return fields if self.trainer.server_has_data else fields | {"samples": self.trainer.samples(device)}
+        return self._encode(trained.gradient, device, request) | {
+            "loss_rms": trained.loss_rms,
+            "tally": trained.tally.state,
+            "tally_samples": trained.tally.samples,
+            "buffers": trained.buffers,
+            "sketches": trained.sketches,
+            "samples": 0 if self.trainer.server_has_data else self.trainer.samples(device),
+        }
 
     def _survey(self, first: Vector, second: Vector, round_number: int) -> bytes:
         """Return the sketches of two gradients, and leave their mean in `first`."""

@@ -1,5 +1,7 @@
 """Devices that train in one pass, against the same devices in turn and against plain torch."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -8,10 +10,10 @@ from torch.utils.data import TensorDataset
 
 import joulefl
 from joulefl.client.hardware.instruments import Instruments
-from joulefl.client.worker import Worker
 from joulefl.core.loader import load_scenario
 from joulefl.core.messages import TrainRequest, to_bytes
 from joulefl.lab import cohorts
+from joulefl.lab.cohort_worker import CohortWorker
 from joulefl.lab.cohorts import Cohorts
 
 DEVICES = 10
@@ -25,7 +27,7 @@ def task_of(model):
     def accuracy(output, target):
         return (output.argmax(1) == target).float().mean()
 
-    return joulefl.Task(model, nn.CrossEntropyLoss(), accuracy, federated_data=own_data, thread_safe=True)
+    return joulefl.Task(model, nn.CrossEntropyLoss(), accuracy, federated_data=own_data)
 
 
 def plain():
@@ -46,6 +48,17 @@ class Branching(Twice):
         return self.last(self.inner(inputs if inputs.sum() > 0 else -inputs))
 
 
+class Noisy(Twice):
+    """Its noise is so rare that a trial of both ways would hardly meet it."""
+
+    def forward(self, inputs):
+        return self.last(self.inner(inputs + (random.random() < 0.001)))
+
+
+def noisy():
+    return task_of(Noisy)
+
+
 def twice():
     return task_of(Twice)
 
@@ -63,12 +76,12 @@ def settings(name, **more):
     return own | {"policy.plan.batch": 32, "task.local_momentum": 0.5, "run.rounds": 4} | more
 
 
-def worker_and_requests(name, steps, round_number=1):
-    worker = Worker(load_scenario("shelf", settings(name)), None, Instruments())
+def worker_and_requests(name, steps):
+    worker = CohortWorker(load_scenario("shelf", settings(name)), None, Instruments())
     for device in worker.names:
         worker.hello(device)
     weights = to_bytes(worker.trainer.initial_values())
-    request = TrainRequest(round=round_number, freq_hz=1e9, batch=32, steps=steps, bits=32, weights=weights)
+    request = TrainRequest(round=1, freq_hz=1e9, batch=32, steps=steps, bits=32, weights=weights)
     return worker, dict.fromkeys(range(DEVICES), request)
 
 
@@ -92,28 +105,45 @@ def test_cohorts_change_no_bit_of_a_run(name, steps, monkeypatch):
     assert joulefl.run("shelf", overrides=overrides).rounds == rounds
 
 
-class Counting:
-    """A worker whose cohorts give its devices' own replies, or else others."""
+def test_a_task_that_draws_random_numbers_is_no_cohort():
+    worker, requests = worker_and_requests("noisy", steps=1)
+    with pytest.raises(RuntimeError, match="draws random numbers"):
+        worker.train_together(requests)
 
-    def __init__(self, error):
-        self.error, self.calls = error, []
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_the_trial_sees_a_layer_that_is_used_twice(steps):
+    worker, requests = worker_and_requests("twice", steps)
+    assert not worker.is_same_together(requests)
+
+
+class Counting:
+    """A worker that notes what it is asked to do."""
+
+    def __init__(self, is_same):
+        self.is_same, self.calls = is_same, []
 
     def train(self, device, request):
         self.calls.append("alone")
-        return device
 
     def train_together(self, requests):
         self.calls.append("together")
-        return {device: device + self.error for device in requests}
+        return dict.fromkeys(requests)
+
+    def is_same_together(self, requests):
+        self.calls.append("trial")
+        if self.is_same is None:
+            raise RuntimeError("cannot be mapped")
+        return self.is_same
 
 
-@pytest.mark.parametrize(("error", "later"), [(0, ["together"]), (1, ["alone"] * DEVICES)])
-def test_a_shape_trains_as_a_cohort_only_once_both_ways_have_agreed(error, later):
-    worker, chooser = Counting(error), Cohorts(lambda request: True)
+@pytest.mark.parametrize("is_same", [True, False, None])
+def test_a_shape_is_tried_once_and_trains_as_a_cohort_only_if_it_passed(is_same):
+    worker, chooser, in_turn = Counting(is_same), Cohorts(lambda request: True), ["alone"] * DEVICES
     requests = dict.fromkeys(range(DEVICES), TrainRequest(round=1, freq_hz=1.0, batch=4, bits=1))
     for _ in range(3):
-        assert chooser.answer(worker, requests) == {device: device for device in range(DEVICES)}
-    assert worker.calls == ["alone"] * 2 * DEVICES + ["together", *later]
+        assert chooser.answer(worker, requests).keys() == requests.keys()
+    assert worker.calls == [*in_turn, "trial", *(["together"] if is_same else in_turn) * 2]
 
 
 def test_only_devices_with_the_same_weights_and_work_share_a_cohort():

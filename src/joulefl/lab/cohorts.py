@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from joulefl.client.worker import Worker
 from joulefl.core.messages import ModelRequest, Reply, TrainRequest
+from joulefl.lab.cohort_worker import CohortWorker
 
 #: Fewer devices than the first do not repay the set-up. More than the second no longer fit the cache.
 _LEAST_DEVICES, _MOST_DEVICES = 8, 34
@@ -17,7 +17,7 @@ class Cohorts:
     """Torch may round a stack of products differently from each alone, depending on their shapes.
 
     So the second time that a shape comes up, its devices train both ways. It trains as a cohort from then on
-    only if every reply was the same to the bit.
+    only if every result was the same to the bit.
     """
 
     def __init__(self, suits: Callable[[TrainRequest], bool]) -> None:
@@ -39,31 +39,22 @@ class Cohorts:
             for part in range(parts):
                 yield {device: requests[device] for device in devices[part::parts]}
 
-    def answer(self, worker: Worker, requests: Mapping[int, Any]) -> Mapping[int, Reply]:
+    def answer(self, worker: CohortWorker, requests: Mapping[int, Any]) -> Mapping[int, Reply]:
         """Return the replies to one of those parts."""
-        if len(requests) == 1:
-            return _in_turn(worker, requests)
+        with suppress(Exception):  # Not every task can be mapped. A true mistake shows again below.
+            if len(requests) > 1 and self._is_proved(worker, requests):
+                return worker.train_together(requests)
+        return {
+            device: (worker.train if isinstance(request, TrainRequest) else worker.test)(device, request)
+            for device, request in requests.items()
+        }
+
+    def _is_proved(self, worker: CohortWorker, requests: Mapping[int, TrainRequest]) -> bool:
         first = next(iter(requests.values()))
         shape = len(requests), first.batch, first.steps > 1
-        if self._is_same.get(shape) and (replies := _together(worker, requests)):
-            return replies
-        in_turn = _in_turn(worker, requests)
         if shape not in self._is_same:
             self._is_same[shape] = None
-        elif self._is_same[shape] is not False:
-            self._is_same[shape] = _together(worker, requests) == in_turn
-        return in_turn
-
-
-def _in_turn(worker: Worker, requests: Mapping[int, Any]) -> dict[int, Reply]:
-    return {
-        device: (worker.train if isinstance(request, TrainRequest) else worker.test)(device, request)
-        for device, request in requests.items()
-    }
-
-
-def _together(worker: Worker, requests: Mapping[int, TrainRequest]) -> Mapping[int, Reply] | None:
-    """Return None if the task cannot be mapped over devices. A true mistake then shows as they take turns."""
-    with suppress(Exception):
-        return worker.train_together(requests)
-    return None
+        elif self._is_same[shape] is None:
+            self._is_same[shape] = False  # It stays so if the trial raises.
+            self._is_same[shape] = worker.is_same_together(requests)
+        return bool(self._is_same[shape])

@@ -8,11 +8,11 @@ from queue import SimpleQueue
 from joulefl.client.app import make_client_app
 from joulefl.client.hardware.instruments import Instruments
 from joulefl.client.replica import Lookup
-from joulefl.client.worker import Worker
 from joulefl.core.codecs import CODECS
 from joulefl.core.messages import ModelRequest, Reply
 from joulefl.core.scenario import Scenario
 from joulefl.core.shaping import one_blas_thread
+from joulefl.lab.cohort_worker import CohortWorker
 from joulefl.lab.cohorts import Cohorts
 from joulefl.lab.grid import InProcessGrid
 from joulefl.server.transport.exchange import SimulatedGrid
@@ -34,9 +34,9 @@ class Devices(InProcessGrid, SimulatedGrid):
     ) -> None:
         super().__init__(make_client_app(trainer=trainers[0]), scenario.devices.count)
         self._map = pool.map if pool else map
-        self._free: SimpleQueue[Worker] = SimpleQueue()
+        self._free: SimpleQueue[CohortWorker] = SimpleQueue()
         for trainer in trainers:
-            self._free.put(worker := Worker(scenario, trainer, Instruments(), lookup))
+            self._free.put(worker := CohortWorker(scenario, trainer, Instruments(), lookup))
         self._cohorts = Cohorts(lambda request: not _has_state(scenario) and worker.suits_cohort(request))
 
     def answer(self, requests: Mapping[int, ModelRequest]) -> dict[int, Reply]:

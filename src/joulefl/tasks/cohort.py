@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from joulefl.tasks.base import Cohort, mean_tally
 from joulefl.tasks.batches import Part
 from joulefl.tasks.flat_module import FlatModule
 from joulefl.tasks.metrics import Scored, is_torchmetric
-from joulefl.tasks.structure import detached, mapped
+from joulefl.tasks.structure import detached, leaves, mapped
 from joulefl.tasks.task import Task
 from joulefl.tasks.trial import Findings
 
@@ -63,16 +62,22 @@ class TorchCohort(Cohort):
 
     def gradient(self, batch: int) -> Vector:
         devices, distinct, tensors = len(self._data), self._found.min_batch > 1, self._views(self._weights)
-        inputs, targets = default_collate(
-            [samples.batch(draws, batch, distinct).fetch(self._task.collate) for samples, draws in self._data]
+        inputs, targets = zip(
+            *(
+                samples.batch(draws, batch, distinct).fetch(self._task.collate)
+                for samples, draws in self._data
+            ),
+            strict=True,
         )
         matrices = {f"{layer}weight": tensors[f"{layer}weight"] for layer in self._layers}
         biases = {
             f"{layer}bias": tensors[f"{layer}bias"].unsqueeze(-2).expand(devices, batch, -1).requires_grad_()
             for layer in self._layers
         }
-        axes = 0 if self._weights.ndim > 1 else None, 0, 0, 0
-        losses, outputs, layer_inputs = torch.vmap(self._forward, axes)(matrices, biases, inputs, targets)
+        mapping = torch.vmap(self._forward, (0 if self._weights.ndim > 1 else None, 0, 0))
+        outputs, layer_inputs = mapping(matrices, biases, default_collate([*inputs]))
+        # Mapped, most losses would round differently.
+        losses = torch.stack([*map(self._found.loss, _rows(outputs, devices), targets)])
         slopes = torch.autograd.grad(losses.sum(), [*biases.values()])
         gradients = np.empty((devices, self._model.layout.weights), np.float32)
         places = self._views(gradients)
@@ -80,15 +85,15 @@ class TorchCohort(Cohort):
             torch.bmm(slope.mT, layer_inputs[layer].detach(), out=places[f"{name}weight"])
             torch.sum(slope, dim=1, out=places[f"{name}bias"])
         if not self._steps:
-            self._first = detached((outputs, targets)), batch
+            self._first = detached(outputs), targets, batch
         self._squares += losses.detach().double().numpy().ravel() ** 2
         self._steps += 1
         return gradients
 
     def _forward(
-        self, matrices: dict[str, Tensor], biases: dict[str, Tensor], inputs: Any, targets: Any
-    ) -> tuple[Tensor, Any, dict[nn.Module, Tensor]]:
-        """Return one device's loss, its outputs, and what went into each layer."""
+        self, matrices: dict[str, Tensor], biases: dict[str, Tensor], inputs: Any
+    ) -> tuple[Any, dict[nn.Module, Tensor]]:
+        """Return one device's outputs, and what went into each layer."""
         layer_inputs: dict[nn.Module, Tensor] = {}
         with ExitStack() as hooks:
             for layer in self._layers.values():
@@ -98,7 +103,7 @@ class TorchCohort(Cohort):
                     )
                 )
             outputs = torch.func.functional_call(self._model.module, matrices | biases, (inputs,))
-        return self._found.loss(outputs, targets), outputs, layer_inputs
+        return outputs, layer_inputs
 
     def move(self, change: Vector) -> None:
         self._weights = np.add(self._weights, change, out=self._weights if self._weights.ndim > 1 else None)
@@ -109,9 +114,22 @@ class TorchCohort(Cohort):
 
     @property
     def tallies(self) -> list[Tally]:
-        scored, batch = self._first
+        outputs, targets, batch = self._first
         if self._found.is_mean and not is_torchmetric(self._task.metric):
             with suppress(Exception):  # Only a metric that stays in torch can be mapped.
-                means: Any = torch.vmap(self._task.metric)(*scored)
+                means: Any = torch.vmap(self._task.metric)(outputs, default_collate([*targets]))
                 return [mean_tally(float(mean), batch) for mean in means.tolist()]
-        return [self._tally_of(mapped(itemgetter(row), scored), batch) for row in range(len(self._data))]
+        return [
+            self._tally_of(scored, batch)
+            for scored in zip(_rows(outputs, len(targets)), targets, strict=True)
+        ]
+
+
+def _rows(nest: Any, count: int) -> list[Any]:
+    """Undo the stacking of so many nests."""
+    rows = {id(leaf): leaf.unbind() for leaf in leaves(nest)}
+
+    def row_of(row: int) -> Any:
+        return mapped(lambda leaf: rows[id(leaf)][row], nest)
+
+    return [*map(row_of, range(count))]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from joulefl.core.errors import InputError
 from joulefl.core.files import user_path
@@ -23,6 +24,8 @@ from joulefl.tasks.task import Task
 BUILT_IN = dict.fromkeys(DATASETS, "joulefl.tasks.images:image_task") | {
     name: f"joulefl.tasks.suite.{name}:make_task" for name in ("fashion", "activity", "speech", "air", "text")
 }
+#: NumPy takes far longer to make a generator, or to copy its state, than to swap one in.
+_spare_generators: list[np.random.MT19937] = []
 
 
 def load_task(settings: TaskSettings) -> Task:
@@ -71,7 +74,8 @@ def code_identity(settings: TaskSettings) -> str:
 @contextmanager
 def seeded(key: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators of torch, NumPy and Python, which dropout and augmentation draw from."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()  # noqa: NPY002
+    states = torch.get_rng_state(), get_bit_generator(), random.getstate()
+    set_bit_generator(own := _spare_generators.pop() if _spare_generators else np.random.MT19937())
     torch.default_generator.manual_seed(key)
     np.random.seed(key % 2**32)  # noqa: NPY002
     random.seed(key)
@@ -81,5 +85,21 @@ def seeded(key: int, device: torch.device | None = None) -> Iterator[None]:
         yield
     finally:
         torch.set_rng_state(states[0])
-        np.random.set_state(states[1])  # noqa: NPY002
+        set_bit_generator(states[1])
         random.setstate(states[2])
+        _spare_generators.append(own)
+
+
+@contextmanager
+def without_chance() -> Iterator[None]:
+    """Raise `RuntimeError` after a body that drew from those generators."""
+
+    def draws() -> tuple[float, ...]:
+        return torch.rand(1).item(), np.random.random(), random.random()  # noqa: NPY002
+
+    with seeded(0):
+        first = draws()
+    with seeded(0):
+        yield
+        if draws() != first:
+            raise RuntimeError("the task draws random numbers")

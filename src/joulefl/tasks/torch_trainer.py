@@ -18,7 +18,7 @@ from joulefl.tasks.base import Cohort, HeldOut, Session, Tensors, Trainer, mean_
 from joulefl.tasks.batches import Part
 from joulefl.tasks.cohort import TorchCohort, linear_layers
 from joulefl.tasks.digests import model_identity
-from joulefl.tasks.factory import code_identity, seeded
+from joulefl.tasks.factory import code_identity, seeded, without_chance
 from joulefl.tasks.flat_module import FlatModule
 from joulefl.tasks.input_forms import describe_inputs, example_inputs
 from joulefl.tasks.metrics import Scored, States, describe, is_torchmetric
@@ -167,13 +167,14 @@ class TorchTrainer(Trainer):
 
     def suits_cohort(self, batch: int) -> bool:
         is_small = self.layout.weights <= _COHORT_WEIGHTS and batch * self.cycles_per_sample <= _COHORT_CYCLES
-        return self._thread_safe and is_small and self._is_linear
+        return is_small and self._is_linear and self._model.flat.is_cpu
 
     @contextmanager
     def cohort(self, weights: Vector, devices: Iterable[int], round_number: int) -> Iterator[Cohort]:
         data = [self._batches(device, round_number) for device in devices]
         self._model.load(self._initial, training=True)
-        with torch.enable_grad(), one_thread():
+        # Each device's draws have a seed of their own, which one pass cannot follow.
+        with torch.enable_grad(), one_thread(), nullcontext() if self._thread_safe else without_chance():
             yield TorchCohort(self._task, self._model, self._found, weights, data, self._batch_tally)
 
     def _batches(self, device: int, round_number: int) -> tuple[Part, np.random.Generator]:
