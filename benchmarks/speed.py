@@ -7,6 +7,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -86,13 +87,13 @@ def _options(settings: dict[str, Any]) -> list[str]:
 
 
 def decisions(scratch: Path) -> Rows:
-    """A policy's decision and its update in a run of `air`: the median of up to 30 rounds."""
-    yield "Policy", "30 devices", "1,000 devices"
-    for policy in ("joule", "paper"):
-        yield f"`{policy}`", *(duration(_decision_s(policy, devices)) for devices in (30, 1000))
+    """A policy's decision in a run of `air`, and its update after the round: medians of up to 30 rounds."""
+    yield "Policy", "Devices", "The decision", "The update"
+    for policy, devices in product(("joule", "paper"), (30, 1000)):
+        yield f"`{policy}`", f"{devices:,}", *map(duration, _decision_s(policy, devices))
 
 
-def _decision_s(name: str, devices: int, rounds: int = 30) -> float:
+def _decision_s(name: str, devices: int, rounds: int = 30) -> tuple[float, float]:
     times_s: list[float] = []
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,7 +111,7 @@ def _decision_s(name: str, devices: int, rounds: int = 30) -> float:
 
     with patch("joulefl.server.round.policy_maker", lambda _: make_timed):
         round_ends(task_settings("air", devices) | UNTESTED | {"policy.name": name}, rounds)
-    return statistics.median(map(sum, zip(times_s[::2], times_s[1::2], strict=True)))
+    return statistics.median(times_s[::2]), statistics.median(times_s[1::2])
 
 
 def scaling(scratch: Path) -> Rows:
@@ -124,7 +125,7 @@ def scaling(scratch: Path) -> Rows:
 
 
 def memory(scratch: Path) -> Rows:
-    """ResNet-18 on 9 devices, for 4 rounds with a run folder. The peak is above that of torch at work."""
+    """ResNet-18 on 9 devices, for 12 rounds with a run folder. The peak is above that of torch at work."""
     yield "Policy", "A round", "Peak memory", "In models"
     for policy, settings in {"joule": {}, "fedavg": {"task.local_steps": 1}}.items():
         taken_s, above_mb = isolated(_memory, RESNET | settings | {"policy.name": policy}, scratch / policy)
@@ -137,7 +138,7 @@ def _memory(settings: dict[str, Any], out: Path) -> tuple[float, float]:
 
     torch.nn.Conv2d(3, 8, 3)(torch.ones(2, 3, 8, 8)).sum().backward()
     before_mb = peak_mb()
-    return round_s(round_ends(settings, 4, out)), peak_mb() - before_mb
+    return round_s(round_ends(settings, 12, out)), peak_mb() - before_mb
 
 
 SECTIONS = {each.__name__: each for each in (suite, peers, decisions, scaling, memory, commands, runtimes)}

@@ -25,7 +25,7 @@ def peers(scratch: Path) -> Rows:
     runtimes = {"joulefl": ours, "With the codec": coded, "The gradients alone": bare}
     runtimes |= {"pfl-research": pfl} if find_spec("pfl") else {}
     yield "Task", "Local steps", *runtimes
-    for name, steps, rounds in (("air", 1, 12), ("air", 10, 4), ("activity", 1, 4)):
+    for name, steps, rounds in (("air", 1, 20), ("air", 10, 6), ("activity", 1, 6), ("linear", 1, 20)):
         turns = [[_fastest_s(each(name, steps, rounds)) for each in runtimes.values()] for _ in range(TURNS)]
         yield f"`{name}`", steps, *(duration(min(times)) for times in zip(*turns, strict=True))
 
@@ -47,7 +47,8 @@ def _task(name: str) -> tuple[Any, Any]:
     from joulefl.tasks.factory import load_task
 
     task = load_task(load_scenario("shelf", task_settings(name, DEVICES)).task)
-    tensors = [task.federated_data(device)[0].tensors for device in range(DEVICES)]
+    sets = (task.federated_data(device) for device in range(DEVICES))
+    tensors = [(own[0] if isinstance(own, tuple) else own).tensors for own in sets]
 
     def draw(device: int, count: int) -> tuple[Any, ...]:
         rows = torch.randint(len(tensors[device][0]), (count,))

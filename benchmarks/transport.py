@@ -1,4 +1,4 @@
-"""What each runtime takes for a round of four devices that do no training: docs/deploy.md.
+"""What each runtime takes for a round of four devices that do no training: docs/speed.md.
 
 The stream has mutual TLS, and the stock SuperLink has no TLS. `--no-superlink` leaves the slow row out.
 """

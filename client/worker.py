@@ -140,10 +140,11 @@ class Worker:
         tally = session.tally if self._scores_batches else Tally()
         return Trained(gradient, float(session.loss_rms), tally, buffers, sketches)
 
-    def _upload(self, device: int, request: TrainRequest, trained: Trained) -> Fields:
+    def _upload(self, device: int, request: TrainRequest, trained: Trained, decoded: bool = False) -> Fields:
+        """Return the fields of the reply, or of a `DecodedReply`."""
         if not np.isfinite(trained.gradient).all():
             return {"status": "non-finite"}
-        return self._encode(trained.gradient, device, request) | {
+        return self._encode(trained.gradient, device, request, decoded) | {
             "loss_rms": trained.loss_rms,
             "tally": trained.tally.state,
             "tally_samples": trained.tally.samples,
@@ -183,9 +184,9 @@ class Worker:
         is_time = 0 < optimizer.freeze_norms_after <= version
         return optimizer.name == "muon" and unlike and is_time and trainer.min_batch > 1
 
-    def _encode(self, gradient: Vector, device: int, request: TrainRequest) -> Fields:
+    def _encode(self, gradient: Vector, device: int, request: TrainRequest, decoded: bool) -> Fields:
         codec, seed = self._codec, rng.key(self.scenario.run.seed, "dither", device, request.round)
-        if not (codec.error_feedback or request.survey):
+        if not (codec.error_feedback or request.survey or decoded):
             return {"gradient": codec.encode(gradient, request.bits, seed)}
         if codec.error_feedback:
             gradient = gradient + self._residuals.get(device, np.float32(0))
@@ -193,7 +194,7 @@ class Worker:
         if codec.error_feedback:
             self._residuals[device] = gradient - estimate
         error = survey.coding_error(gradient, estimate, self._shaping) if request.survey else 0.0
-        return {"gradient": payload, "coding_error": error}
+        return {"gradient": payload, "coding_error": error} | ({"estimate": estimate} if decoded else {})
 
     def _test(self, values: Vector, device: int, request: TestRequest) -> Fields:
         if request.save and self._save_model:

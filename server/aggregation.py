@@ -10,7 +10,7 @@ from joulefl.core import rng
 from joulefl.core.codecs.dither import chunks
 from joulefl.core.deltas import unpack_buffers
 from joulefl.core.errors import PayloadError
-from joulefl.core.messages import TrainReply, to_vector
+from joulefl.core.messages import DecodedReply, TrainReply, to_vector
 from joulefl.core.records import SKETCH_NUMBERS, Decision, Floats, Survey, Vector
 from joulefl.server.guard import BUFFERS, CHANGE, GRADIENT, LOSS, Guard
 from joulefl.server.optimizer import Update, norm
@@ -26,7 +26,6 @@ _FAILED = {
 
 def aggregate(
     problem: Problem,
-    round_number: int,
     plan: Decision,
     replies: Replies[TrainReply],
     buffers: Vector,
@@ -56,8 +55,7 @@ def aggregate(
         if device in failures:
             continue
         try:
-            seed = rng.key(problem.scenario.run.seed, "dither", device, round_number)
-            own = problem.codec.decode(replies.good[device].gradient, bits, seed)
+            own = _decoded(problem, replies.good[device], device, bits)
         except PayloadError:
             failures[device] = "malformed"
             continue
@@ -86,6 +84,14 @@ def aggregate(
     )
     return uploads, Update(
         total.gradient, total.moved(buffers), samples, float(mean_steps), total.loss / share
+    )
+
+
+def _decoded(problem: Problem, reply: TrainReply, device: int, bits: float) -> Vector:
+    if isinstance(reply, DecodedReply):
+        return reply.estimate
+    return problem.codec.decode(
+        reply.gradient, bits, rng.key(problem.scenario.run.seed, "dither", device, reply.round)
     )
 
 

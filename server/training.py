@@ -118,9 +118,8 @@ class Training:
             replies.good.keys() & plan.devices[network.outages(plan)].tolist(), "outage"
         )
         learn = self.variates.learn if self._scaffolded else None
-        problem, number = allocation.problem, allocation.observation.round
         uploads, update = aggregate(
-            problem, number, plan, replies, self._model.buffers, self.guard, self._loss_weights(), learn
+            allocation.problem, plan, replies, self._model.buffers, self.guard, self._loss_weights(), learn
         )
         if update:
             self._model.step(update)

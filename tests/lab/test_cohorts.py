@@ -97,9 +97,11 @@ def test_a_cohort_takes_the_steps_that_each_device_takes_alone(steps):
 
 
 @pytest.mark.parametrize("name", ["plain", "twice", "branching", "normed"])
-@pytest.mark.parametrize("steps", [1, 3])
-def test_cohorts_change_no_bit_of_a_run(name, steps, monkeypatch):
-    overrides = settings(name, **{"task.local_steps": steps, "run.stop_at_target": False})
+@pytest.mark.parametrize(("steps", "codec"), [(1, "entropy"), (3, "none")])
+def test_cohorts_change_no_bit_of_a_run(name, steps, codec, monkeypatch):
+    overrides = settings(
+        name, **{"task.local_steps": steps, "codec.name": codec, "run.stop_at_target": False}
+    )
     rounds = joulefl.run("shelf", overrides=overrides).rounds
     monkeypatch.setattr(cohorts, "_LEAST_DEVICES", DEVICES + 1)
     assert joulefl.run("shelf", overrides=overrides).rounds == rounds

@@ -160,6 +160,13 @@ class TrainReply(Reply):
     """The size of the device's own training data, which may grow."""
 
 
+class DecodedReply(TrainReply):
+    """A simulated device's reply, which never becomes a message. The server need not decode it again."""
+
+    estimate: Any
+    """What `gradient` decodes to."""
+
+
 class TestReply(Reply):
     """The reply to `TestRequest`."""
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from joulefl.client.local_steps import local_sgd
 from joulefl.client.worker import Trained, Worker
-from joulefl.core.messages import TrainReply, TrainRequest
+from joulefl.core.messages import DecodedReply, TrainReply, TrainRequest
 from joulefl.core.records import Tally, Vector
 
 #: By device. The requests have the same weights, batch and steps.
@@ -23,10 +23,13 @@ class CohortWorker(Worker):
         return is_plain and self.trainer.suits_cohort(request.batch)
 
     def train_together(self, requests: Requests) -> dict[int, TrainReply]:
-        return {
-            device: TrainReply(round=request.round, **self._upload(device, request, trained))
-            for (device, request), trained in zip(requests.items(), self._together(requests), strict=True)
-        }
+        replies = {}
+        for (device, request), trained in zip(requests.items(), self._together(requests), strict=True):
+            fields = self._upload(device, request, trained, decoded=True)
+            replies[device] = (DecodedReply if "estimate" in fields else TrainReply)(
+                round=request.round, **fields
+            )
+        return replies
 
     def is_same_together(self, requests: Requests) -> bool:
         """Return whether one pass gives each device's own result, to the bit, before a codec can hide any."""
