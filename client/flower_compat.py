@@ -1,16 +1,16 @@
 """The client side's only imports of Flower's private or deprecated parts."""
 
-import json
 import time
 from collections.abc import Iterator
 from typing import Any, Literal
 
 import grpc
-from flwr.app import Message
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.common import serde
 from flwr.proto import message_pb2, transport_pb2
 from flwr.proto.transport_pb2 import ClientMessage, ServerMessage
 
+from joulefl.core.attachments import attach, detach
 from joulefl.core.errors import PayloadError
 
 #: The answer to the server's ping.
@@ -33,8 +33,7 @@ def unpack_instruction(frame: bytes) -> Message | Literal["ping", "farewell"]:
             return "farewell"
         tensor, *large = outer.fit_ins.parameters.tensors
         instruction = serde.message_from_proto(message_pb2.Message.FromString(tensor))
-        for (name, key), value in zip(json.loads(outer.fit_ins.parameters.tensor_type), large, strict=True):
-            instruction.content.config_records[name][key] = value
+        attach(instruction.content.config_records, outer.fit_ins.parameters.tensor_type, large)
     except Exception as error:  # Flower's deserializers do not say what they raise.
         raise PayloadError(
             "the server sent something that is not a message: install the same joulefl"
@@ -45,10 +44,14 @@ def unpack_instruction(frame: bytes) -> Message | Literal["ping", "farewell"]:
 
 def pack_reply(reply: Message) -> bytes:
     """Return a reply as a frame of the stream. The server would ignore its metadata, so that stays here."""
+    frame, large = ClientMessage(), list[bytes]()
     if reply.has_error():
         body = message_pb2.Message(error=serde.error_to_proto(reply.error))
     else:
-        body = message_pb2.Message(content=serde.recorddict_to_proto(reply.content))
-    frame = ClientMessage()
-    frame.fit_res.parameters.tensors.append(body.SerializeToString())
+        emptied, frame.fit_res.parameters.tensor_type, large = detach(reply.content.config_records)
+        content = RecordDict(
+            {**reply.content, **{name: ConfigRecord(each) for name, each in emptied.items()}}
+        )
+        body = message_pb2.Message(content=serde.recorddict_to_proto(content))
+    frame.fit_res.parameters.tensors.extend([body.SerializeToString(), *large])
     return frame.SerializeToString()

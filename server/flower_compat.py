@@ -1,6 +1,5 @@
 """The server side's only imports of Flower's private or deprecated parts."""
 
-import json
 from collections.abc import Callable, Iterator
 
 import grpc
@@ -12,7 +11,8 @@ from flwr.proto import message_pb2, transport_pb2
 from flwr.proto.transport_pb2 import ClientMessage, ServerMessage
 from flwr.supercore.task_identity import TaskIdentity
 
-_LARGE_BYTES = 16_384
+from joulefl.core.attachments import attach, detach
+
 #: Asks a client to show that it is alive. Any answer will do.
 PING: bytes = ServerMessage(get_properties_ins=ServerMessage.GetPropertiesIns()).SerializeToString()
 #: Tells a client that the run is over.
@@ -41,22 +41,15 @@ def stream_handler(
 def pack_instruction(instruction: Message) -> bytes:
     """Return a frame of the stream, which predates `Message`: it travels as the first tensor of a `FitIns`.
 
-    Flower's serializer copies each value many times. So large ones follow as tensors of their own, and
-    `tensor_type` lists the record and the field of each.
+    Its large values follow as tensors of their own, and `tensor_type` says where they belong.
     """
-    frame, content, places = ServerMessage(), RecordDict(dict(instruction.content)), []
-    tensors = frame.fit_ins.parameters.tensors
-    tensors.append(b"")
-    for name, record in instruction.content.config_records.items():
-        large = {
-            key: each for key, each in record.items() if isinstance(each, bytes) and len(each) > _LARGE_BYTES
-        }
-        if large:
-            content[name] = ConfigRecord({**record, **dict.fromkeys(large, b"")})
-            tensors.extend(large.values())
-            places += [(name, key) for key in large]
-    tensors[0] = serde.message_to_proto(make_message(instruction.metadata, content)).SerializeToString()
-    frame.fit_ins.parameters.tensor_type = json.dumps(places)
+    emptied, places, large = detach(instruction.content.config_records)
+    content = RecordDict(
+        {**instruction.content, **{name: ConfigRecord(each) for name, each in emptied.items()}}
+    )
+    frame, body = ServerMessage(), serde.message_to_proto(make_message(instruction.metadata, content))
+    frame.fit_ins.parameters.tensors.extend([body.SerializeToString(), *large])
+    frame.fit_ins.parameters.tensor_type = places
     return frame.SerializeToString()
 
 
@@ -66,10 +59,13 @@ def unpack_reply(frame: bytes, instruction: Message) -> Message:
     Its metadata comes from `instruction`, so no client can answer for another.
     """
     try:
-        (tensor,) = ClientMessage.FromString(frame).fit_res.parameters.tensors
+        parameters = ClientMessage.FromString(frame).fit_res.parameters
+        tensor, *large = parameters.tensors
         reply = message_pb2.Message.FromString(tensor)
         if reply.HasField("error"):
             return Message(serde.error_from_proto(reply.error), reply_to=instruction)
-        return Message(serde.recorddict_from_proto(reply.content), reply_to=instruction)
+        content = serde.recorddict_from_proto(reply.content)
+        attach(content.config_records, parameters.tensor_type, large)
+        return Message(content, reply_to=instruction)
     except Exception:  # Flower's deserializers do not say what they raise.
         return Message(RecordDict(), reply_to=instruction)

@@ -55,6 +55,17 @@ class Noisy(Twice):
         return self.last(self.inner(inputs + (random.random() < 0.001)))
 
 
+class Bounded(Twice):
+    """Its weights take part outside their layer, but only once they have grown."""
+
+    def forward(self, inputs):
+        return self.last(self.inner(inputs)) / self.last.weight.norm().clamp(min=100)
+
+
+def bounded():
+    return task_of(Bounded)
+
+
 def noisy():
     return task_of(Noisy)
 
@@ -107,15 +118,28 @@ def test_cohorts_change_no_bit_of_a_run(name, steps, codec, monkeypatch):
     assert joulefl.run("shelf", overrides=overrides).rounds == rounds
 
 
-def test_a_task_that_draws_random_numbers_is_no_cohort():
-    worker, requests = worker_and_requests("noisy", steps=1)
-    with pytest.raises(RuntimeError, match="draws random numbers"):
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("noisy", "draws random numbers"),
+        ("twice", "used twice"),
+        ("bounded", "(?i)meta"),
+        ("branching", "control flow"),
+    ],
+)
+def test_a_task_that_one_pass_could_get_wrong_is_refused(name, reason):
+    worker, requests = worker_and_requests(name, steps=1)
+    with pytest.raises((RuntimeError, TypeError), match=reason):
         worker.train_together(requests)
+    assert worker.train(0, requests[0]).status == "ok"
 
 
-@pytest.mark.parametrize("steps", [1, 3])
-def test_the_trial_sees_a_layer_that_is_used_twice(steps):
-    worker, requests = worker_and_requests("twice", steps)
+def test_the_trial_sees_a_difference_in_the_last_bit(monkeypatch):
+    worker, requests = worker_and_requests("plain", steps=1)
+    alone = [worker._trained(worker._weights(requests), *each) for each in requests.items()]
+    monkeypatch.setattr(worker, "_together", lambda requests: alone)
+    assert worker.is_same_together(requests)
+    alone[-1].gradient[0] = np.nextafter(alone[-1].gradient[0], np.float32(9))
     assert not worker.is_same_together(requests)
 
 

@@ -226,6 +226,16 @@ def instruction():
     return Message(record(text="x", number=3, data=b"123", values=[0.5]), 7, "train")
 
 
+@given(st.lists(st.sampled_from([0, 3, 16_384, 16_385, 70_000]), max_size=4))
+def test_values_of_any_size_cross_both_ways_unchanged(sizes):
+    server_side.claim_identity()
+    fields = {f"field-{index}": bytes([index + 1]) * size for index, size in enumerate(sizes)} | {"number": 3}
+    asked = Message(record(**fields), 7, "train")
+    arrived = client_side.unpack_instruction(server_side.pack_instruction(asked))
+    reply = server_side.unpack_reply(client_side.pack_reply(echo(arrived, None)), asked)
+    assert dict(reply.content["r"]) == dict(asked.content["r"]) == fields
+
+
 def damaged(frame):
     edits = st.lists(st.tuples(st.integers(0, len(frame) - 1), st.integers(0, 255)), max_size=3).map(dict)
     return st.binary() | edits.map(lambda edit: bytes(edit.get(i, byte) for i, byte in enumerate(frame)))

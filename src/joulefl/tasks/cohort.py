@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def linear_layers(model: FlatModule) -> dict[str, nn.Linear]:
     layers = {
         f"{name}.".lstrip("."): layer
         for name, layer in model.module.named_modules()
-        if type(layer) is nn.Linear
+        if type(layer) is nn.Linear and "forward" not in vars(layer)
     }
     names = {prefix + leaf for prefix in layers for leaf in ("weight", "bias")}
     return layers if names == model.layout.shapes.keys() and not model.layout.buffers else {}
@@ -48,6 +49,9 @@ class TorchCohort(Cohort):
     ) -> None:
         self._task, self._model, self._found, self._data, self._tally_of = task, model, found, data, tally_of
         self._layers = linear_layers(model)
+        self._valueless = {
+            name: torch.empty(shape, device="meta") for name, shape in model.layout.shapes.items()
+        }
         self._weights = weights.copy()
         """One vector for all until they move, and then a row for each."""
         self._steps, self._squares = 0, np.zeros(len(data))
@@ -69,10 +73,10 @@ class TorchCohort(Cohort):
             ),
             strict=True,
         )
-        matrices = {f"{layer}weight": tensors[f"{layer}weight"] for layer in self._layers}
+        matrices = {name: tensors[f"{name}weight"] for name in self._layers}
         biases = {
-            f"{layer}bias": tensors[f"{layer}bias"].unsqueeze(-2).expand(devices, batch, -1).requires_grad_()
-            for layer in self._layers
+            name: tensors[f"{name}bias"].unsqueeze(-2).expand(devices, batch, -1).requires_grad_()
+            for name in self._layers
         }
         mapping = torch.vmap(self._forward, (0 if self._weights.ndim > 1 else None, 0, 0))
         outputs, layer_inputs = mapping(matrices, biases, default_collate([*inputs]))
@@ -81,8 +85,8 @@ class TorchCohort(Cohort):
         slopes = torch.autograd.grad(losses.sum(), [*biases.values()])
         gradients = np.empty((devices, self._model.layout.weights), np.float32)
         places = self._views(gradients)
-        for (name, layer), slope in zip(self._layers.items(), slopes, strict=True):
-            torch.bmm(slope.mT, layer_inputs[layer].detach(), out=places[f"{name}weight"])
+        for name, slope in zip(self._layers, slopes, strict=True):
+            torch.bmm(slope.mT, layer_inputs[name].detach(), out=places[f"{name}weight"])
             torch.sum(slope, dim=1, out=places[f"{name}bias"])
         if not self._steps:
             self._first = detached(outputs), targets, batch
@@ -92,18 +96,24 @@ class TorchCohort(Cohort):
 
     def _forward(
         self, matrices: dict[str, Tensor], biases: dict[str, Tensor], inputs: Any
-    ) -> tuple[Any, dict[nn.Module, Tensor]]:
-        """Return one device's outputs, and what went into each layer."""
-        layer_inputs: dict[nn.Module, Tensor] = {}
-        with ExitStack() as hooks:
-            for layer in self._layers.values():
-                hooks.enter_context(
-                    layer.register_forward_pre_hook(
-                        lambda layer, given: layer_inputs.update({layer: given[0]})
-                    )
-                )
-            outputs = torch.func.functional_call(self._model.module, matrices | biases, (inputs,))
-        return outputs, layer_inputs
+    ) -> tuple[Any, dict[str, Tensor]]:
+        """Return one device's outputs, and what went into each layer.
+
+        Any other use of a weight would be missing from its gradient. So the model sees only its shape.
+        """
+        layer_inputs: dict[str, Tensor] = {}
+
+        def apply(name: str, given: Tensor) -> Tensor:
+            if name in layer_inputs:
+                raise RuntimeError("a layer is used twice")
+            layer_inputs[name] = given
+            return nn.functional.linear(given, matrices[name], biases[name])
+
+        with ExitStack() as undo:
+            for name, layer in self._layers.items():
+                vars(layer)["forward"] = partial(apply, name)
+                undo.callback(vars(layer).pop, "forward")
+            return torch.func.functional_call(self._model.module, self._valueless, (inputs,)), layer_inputs
 
     def move(self, change: Vector) -> None:
         self._weights = np.add(self._weights, change, out=self._weights if self._weights.ndim > 1 else None)
