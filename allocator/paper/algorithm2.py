@@ -23,6 +23,8 @@ _GAIN_Y_FOR_DEADLINE = 0.1
 _DRY_GAIN_Y = 0.15
 #: In devices' costs, paid for the most work: the first guess at Y, and the least Y that sizes a step.
 _FIRST_Y, _LEAST_Y = 0.8, 0.3
+#: From the target on, the least cost that sizes a step of Y, as a share of a device's on the largest batch.
+_LEAST_Y_UNIT = 0.5
 #: A gap this large, after the target was met, puts the queues back at their steady values for learning.
 _SHARP_DROP = 0.2
 
@@ -68,22 +70,21 @@ class Algorithm2(Lyapunov):
         state = self.after_round(observation, decision, feedback.latency_s, state)
         state = self.pace.moved(observation, samples, feedback, state)
         gap, span = self.pace.gap(state, targets), self.pace.span(state, targets)
-        unit = self._device_backlog(state, targets) / settings.v
+        most_q, q_unit_w, y_unit_w = self._scales(state, targets)
 
         if settings.step_q is None:
-            # On the way up, Q would store a backlog that only an overshoot could drain. From the target on,
-            # it must remember every shortfall, for that is what holds the mean of Ĝ at Ḡ.
-            holding = targets.rate is not None and state["settled_for"] < 0
-            most = self.latency.most_backlog(targets.latency_s) if holding else self._most_q(state, targets)
-            backlog = min(state["Q"] + _GAIN_Q * unit * gap, most)
+            backlog = min(state["Q"] + _GAIN_Q * q_unit_w * gap, most_q)
         else:
             backlog = state["Q"] + settings.step_q * gap * span
         state["Q"] = max(backlog, 0.0)
 
         if state["met"]:
-            return self.settled(observation, state | {"Y": 0.0}, -targets.latency_s)
+            holding = self.settled(observation, state | {"Y": 0.0}, -targets.latency_s)
+            if holding["settled_for"] != state["settled_for"]:
+                holding["holding_w"] = self._device_backlog(holding, targets) / settings.v
+            return holding
         if targets.rate is not None:
-            step = settings.step_y or _GAIN_Y_FOR_RATE * unit / (self._most_work * targets.rate)
+            step = settings.step_y or _GAIN_Y_FOR_RATE * y_unit_w / (self._most_work * targets.rate)
             growth = step * abs(gap) * (targets.rate - self.pace.rate(state)) if state["pooled"] else 0.0
         elif settings.step_y is not None:
             growth = settings.step_y * (wanted - samples)
@@ -107,6 +108,21 @@ class Algorithm2(Lyapunov):
         shortfall = 1 - self._samples(plan.batch.sum()) / wanted
         backlog = state["Y"] + self._growth(state, targets, _DRY_GAIN_Y * dry_gain * shortfall)
         return {"Q": self._most_q(state, targets), "Y": self._bounded_y(backlog, state, targets)}
+
+    def _scales(self, state: State, targets: Targets) -> tuple[float, float, float]:
+        """Return the most that Q may be, and the costs of a device that size the steps of Q and of Y.
+
+        On the way up, Q would store a backlog that only an overshoot could drain, so it is capped. From the
+        target on, with `targets.rate`, it must remember every shortfall: that holds the mean of Ĝ at Ḡ.
+        The steps then stop following Z. Q's would feed on itself, since Z rises with Q, so it stays at
+        `holding_w`, a device's cost on reaching the target. Y's would be too small ever to buy a larger
+        batch, so it has a floor.
+        """
+        limit_s, now_w = targets.latency_s, self._device_backlog(state, targets) / self.settings.v
+        if targets.rate is None or state["settled_for"] >= 0:
+            return self._most_q(state, targets), now_w, now_w
+        least_w = _LEAST_Y_UNIT * self.latency.device_w(self.latency.guess(limit_s), limit_s)
+        return self.latency.most_backlog(limit_s), state.get("holding_w", now_w), max(now_w, least_w)
 
     def _samples(self, batches: float) -> float:
         """Return the effective samples of a round: a few large rounds teach less than many small ones."""

@@ -213,3 +213,24 @@ def test_from_the_target_on_q_remembers_every_shortfall():
         state = after(policy, state, 0.85, latency_s=0.05)
         backlogs.append(state["Q"])
     assert np.diff(backlogs) == pytest.approx(backlogs[1] - backlogs[0]) and backlogs[1] > backlogs[0]
+
+
+def short_of_a_target_once_met(rounds):
+    """Meet the target of 0.9 until round 60, then stay 0.03 short of it whatever the policy does."""
+    problem = problem_of(overrides={"targets.rate": 0.2, "run.stop_at_target": False})
+    return drive(problem, rounds, lambda _, number: 0.99 if number <= 60 else 0.87)
+
+
+def test_a_lasting_shortfall_does_not_make_q_feed_on_itself():
+    """More devices raise Z. A step of Q that followed Z would buy more devices ever faster."""
+    states = short_of_a_target_once_met(300).states[80:]
+    backlogs, gaps = np.array([(state["Q"], 0.9 - state["history"][-1]) for state in states]).T
+    prices = [state["Z"] for state in states]
+    assert max(prices) > 10 * min(prices)
+    steps = np.diff(backlogs) / gaps[1:]
+    assert steps == pytest.approx(steps[0])
+
+
+def test_a_small_shortfall_wakes_y_and_buys_a_larger_batch():
+    batches = [plan.batch.max() for plan in short_of_a_target_once_met(80).plans]
+    assert set(batches[40:60]) == {1} and max(batches[60:]) == 7
