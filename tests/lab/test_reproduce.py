@@ -3,12 +3,16 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 from joulefl.cli import app
 from joulefl.commands.figures import NAMES
 from joulefl.core.errors import InputError
 from joulefl.lab.figures import FIGURES, reproduce
+from joulefl.lab.figures.runs import Runs
+from joulefl.lab.figures.task import make_task
 
 TINY = {"run.rounds": 4, "evaluation.validation_samples": 8}
 
@@ -127,6 +131,22 @@ def test_bad_input_is_refused_before_any_work(tmp_path, arguments, message):
     with pytest.raises(InputError, match=message):
         command(*arguments, "--out", tmp_path / "figures")
     assert not (tmp_path / "figures").exists()
+
+
+def test_the_figures_cnn_takes_the_papers_count_of_operations_and_sums_over_its_batch():
+    task = make_task()
+    model, (images, labels) = task.model(), task.train[np.arange(4)]
+    with FlopCounterMode(display=False) as counter:
+        task.loss(outputs := model(images), labels).backward()
+    assert counter.get_total_flops() / 4 == pytest.approx(1e7, rel=0.2)
+    each = -outputs.log_softmax(1)[torch.arange(4), labels]
+    assert task.loss(outputs, labels).item() == pytest.approx(each.sum().item())
+
+
+@pytest.mark.parametrize(("overrides", "has_factory"), [({}, True), ({"task.dataset": "mnist"}, False)])
+def test_a_users_data_set_takes_the_place_of_the_figures_task(tmp_path, overrides, has_factory):
+    scenario = Runs(tmp_path, None, overrides, quick=True).scenario(FIGURES["journal-6"].setup, {})
+    assert bool(scenario.task.factory) == has_factory
 
 
 @pytest.mark.slow

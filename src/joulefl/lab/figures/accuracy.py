@@ -23,6 +23,8 @@ from joulefl.lab.figures.runs import DOWNLINK, Case, Runs, Settings, Setup
 #: The papers' own settings: the greedy searches, a fixed range, and plain Adam on the sum of the gradients.
 _PAPERS: Settings = {
     **DOWNLINK,
+    "task.factory": "joulefl.lab.figures.task:make_task",
+    "channel.path_loss": "umi-los",  # Without a line of sight, the baselines' nine could not all send.
     "policy.name": "paper",
     "policy.paper.solver": "greedy",
     "policy.paper.samples_guess": 500.0,
@@ -42,16 +44,20 @@ _PAPERS: Settings = {
     "optimizer.average": 0.0,
     "targets.accuracy": 0.8,
     "targets.rate": 0.2,
-    "run.rounds": 360,
+    "run.rounds": 600,
     "run.stop_at_target": False,
     "optimizer.robust": False,
     "evaluation.source": "server",
     "evaluation.every_rounds": 4,
-    "evaluation.validation_samples": 64,
+    "evaluation.validation_samples": 256,
     "evaluation.test_samples": 1,  # The figures show the estimate, as the papers' do.
 }
-#: The RIS paper's latency, its (6), has no downlink.
-RIS: Settings = {"optimizer.learning_rate": 0.001, "ris.search": "greedy", "codec.charge_downlink": False}
+RIS: Settings = {
+    "optimizer.learning_rate": 0.001,
+    "ris.search": "greedy",
+    "channel.path_loss": "umi-nlos",  # As in the preset: a surface is for links that lack a line of sight.
+    "codec.charge_downlink": False,  # The RIS paper's latency, its (6), has no downlink.
+}
 
 #: An accuracy this near its target counts as on it.
 ACCURACY_TOLERANCE = 0.03
@@ -218,7 +224,7 @@ FIGURES = {
     ),
     "journal-8": PaperFigure(
         "CNN: a swap of classes, then a higher target",
-        cnn_setup("mnist-drift", {"run.rounds": 600}),
+        cnn_setup("mnist-drift", {}),
         _drift_table,
         1,
         _draw,

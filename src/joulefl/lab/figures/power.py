@@ -162,7 +162,7 @@ FIGURES = {
     ),
     "ris-2": PaperFigure(
         "CNN with and without a surface: transmit power",
-        cnn_setup("mnist-ris", RIS),
+        cnn_setup("mnist-ris", {**RIS, "run.rounds": 900}),  # At its small step, 0.9 settles late.
         _surface_table,
         3,
         _draw_surface,

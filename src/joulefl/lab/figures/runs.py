@@ -58,7 +58,10 @@ class Runs:
     """Seeds for each case, in the place of the setup's."""
 
     def scenario(self, setup: Setup, settings: Settings, seed: int | None = None) -> Scenario:
-        return load_scenario(setup.preset, {**setup.settings, **self.overrides, **settings}, seed)
+        own = dict(setup.settings)
+        if "task.dataset" in self.overrides:  # A factory would take the place of the user's choice.
+            own.pop("task.factory", None)
+        return load_scenario(setup.preset, {**own, **self.overrides, **settings}, seed)
 
     def play(self, setup: Setup, cases: Sequence[Case]) -> pd.DataFrame:
         """Return a row for each round of each seed of each case: `case`, `label`, `seed`, and `measure`'s."""
