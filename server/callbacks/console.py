@@ -65,7 +65,7 @@ def describe(summary: Summary, folder: Path) -> str:
         lines.append(wording.why_stopped(summary))
     lines += wording.warnings_of(summary)
     traffic = f"{decimal(summary['uplink_bytes'])} up and {decimal(summary['downlink_bytes'])} down"
-    lines.append(f"Policy {summary['policy']}: {summary['rounds']:,} rounds, {traffic}.")
+    lines.append(f"Policy {summary['policy']}: {wording.rounds_text(summary['rounds'])}, {traffic}.")
     if summary["mean_latency_s"] is not None:
         mean_ms, p95_ms = (three_digits(summary[key] * 1e3) for key in ("mean_latency_s", "p95_latency_s"))
         lines.append(f"Latency: mean {mean_ms} ms, 95th percentile {p95_ms} ms.")

@@ -26,6 +26,15 @@ def three_digits(value: float) -> str:
     return format(value, f",.{max(0, 2 - exponent)}f" if exponent > -5 else ".2e")
 
 
+def rounds_text(count: int) -> str:
+    """Write a count of rounds.
+
+    >>> rounds_text(1), rounds_text(1200)
+    ('1 round', '1,200 rounds')
+    """
+    return f"{count:,} round{'s' * (count != 1)}"
+
+
 def score_text(score: float | None) -> str:
     return "–" if score is None else f"{score:.4g}"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from joulefl.core.metric import Metric
 from joulefl.core.scenario import FORMAT, Scenario
 from joulefl.core.settings.run import Targets
-from joulefl.server.callbacks.wording import some_names
+from joulefl.server.callbacks.wording import rounds_text, some_names
 from joulefl.server.runs.record import Summary
 from joulefl.server.runs.totals import Totals
 
@@ -102,9 +102,7 @@ def _binding_limit(totals: Totals, targets: Targets, metric: Metric, verdict: Ve
     if verdict.stopped == "energy":
         return f"Energy binds: targets.energy_j or the batteries allowed no more work.{reachable}"
     if totals.time_s < targets.within_s and not _too_slow(totals, targets):
-        return (
-            f"run.rounds binds: the run ended after {totals.rounds} rounds, with time still left.{reachable}"
-        )
+        return f"run.rounds binds: there was time left after {rounds_text(totals.rounds)}.{reachable}"
     return _why_late(totals, targets) + reachable
 
 
