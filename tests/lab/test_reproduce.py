@@ -133,6 +133,14 @@ def test_bad_input_is_refused_before_any_work(tmp_path, arguments, message):
     assert not (tmp_path / "figures").exists()
 
 
+def test_the_targets_are_compared_in_the_steady_state_and_over_the_whole_run():
+    labels = ["RIS, Ḡ = 0.8", "No RIS, Ḡ = 0.8", "RIS, Ḡ = 0.9", "No RIS, Ḡ = 0.9", "equal-rate"]
+    powers_w = {"uplink_power_w": [2, 3, 1, 3, 9], "whole_run_uplink_power_w": [4, 4, 8, 8, 9]}
+    table = pd.DataFrame({"label": labels, **powers_w})
+    table = table.assign(latency_limit_s=0.05, seed=0, target=0.8, estimate=0.8)
+    assert verdicts("ris-2", table) == [True, True, False, True, True]
+
+
 def test_the_figures_cnn_takes_the_papers_count_of_operations_and_sums_over_its_batch():
     task = make_task()
     model, (images, labels) = task.model(), task.train[np.arange(4)]

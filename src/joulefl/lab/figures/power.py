@@ -148,7 +148,12 @@ def _surface_claims(table: pd.DataFrame) -> list[Claim]:
         ("With the RIS, the looser target takes less transmit power at each latency", loose, strict),
         ("With the RIS, Algorithm 2 takes less transmit power than equal-rate", loose, _EQUAL_RATE),
     ]
-    return [_below(table, *comparison, "uplink_power_w") for comparison in comparisons]
+    # The paper does not say whether its mean counts the learning, which is where the targets differ most.
+    whole = "With the RIS and the learning counted, the looser target takes less transmit power"
+    return [
+        *(_below(table, *comparison, "uplink_power_w") for comparison in comparisons),
+        _below(table, whole, loose, strict, "whole_run_uplink_power_w"),
+    ]
 
 
 FIGURES = {
@@ -162,7 +167,7 @@ FIGURES = {
     ),
     "ris-2": PaperFigure(
         "CNN with and without a surface: transmit power",
-        cnn_setup("mnist-ris", {**RIS, "run.rounds": 900}),  # At its small step, 0.9 settles late.
+        cnn_setup("mnist-ris", {**RIS, "run.rounds": 1500}),  # At 0.9, Q takes 1,000 rounds to drain.
         _surface_table,
         3,
         _draw_surface,
