@@ -28,16 +28,18 @@ def local_muon(
     settings: Optimizer,
     version: int,
 ) -> Vector:
-    """Return minus the change that orthogonalised steps make, from the gradient `first` on.
+    """Return minus the change of orthogonalised steps from the gradient `first` on, which is overwritten.
 
     Steps that share no direction add up as a root, so the learning rate is divided by √steps. Each promises
     about the same fall of the loss, and they share one bound on that.
     """
-    momentum, total, rate = np.zeros_like(first), np.zeros_like(first), 0.0
+    momentum, total, rate = shaping.precondition(first.copy()), np.zeros_like(first), 0.0
     for step in range(steps):
-        momentum *= _LOCAL_MOMENTUM
-        momentum += shaping.precondition(session.gradient(batch) if step else first.copy())
-        direction = shaping.orthogonalise(momentum.copy())
+        if step:
+            momentum *= _LOCAL_MOMENTUM
+            momentum += shaping.precondition(session.gradient(batch))
+            np.copyto(first, momentum)
+        direction = shaping.orthogonalise(first if step else momentum.copy())
         for tensor in shaping.tensors:
             if size := rms(direction[tensor.place]):
                 direction[tensor.place] /= np.float64(size / _USUAL_SIZE / tensor.scale)
@@ -49,7 +51,8 @@ def local_muon(
         direction *= rate * settings.schedule(version, version * steps + step)
         total += direction
         if step < steps - 1:
-            session.move(-direction)
+            direction = np.negative(direction, out=first)  # In place, since a model may be large.
+            session.move(direction)
     return total
 
 

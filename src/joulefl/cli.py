@@ -12,7 +12,7 @@ from joulefl.core.files import is_full_disk
 from joulefl.core.plugins import is_out_of_memory
 
 _OUT_OF_MEMORY = (
-    "out of memory. A run holds up to two dozen copies of the model: "
+    "out of memory. A run holds up to thirty copies of the model: "
     "try a smaller one, fewer devices, or a machine with more memory"
 )
 
