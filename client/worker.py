@@ -17,6 +17,7 @@ from joulefl.client.local_steps import local_muon, local_sgd
 from joulefl.client.replica import Lookup, Replica
 from joulefl.core import rng
 from joulefl.core.codecs import make_codec
+from joulefl.core.codecs.dither import upload_seed
 from joulefl.core.deltas import pack_buffers
 from joulefl.core.files import write_atomically
 from joulefl.core.messages import (
@@ -185,7 +186,7 @@ class Worker:
         return optimizer.name == "muon" and unlike and is_time and trainer.min_batch > 1
 
     def _encode(self, gradient: Vector, device: int, request: TrainRequest, decoded: bool) -> Fields:
-        codec, seed = self._codec, rng.key(self.scenario.run.seed, "dither", device, request.round)
+        codec, seed = self._codec, upload_seed(self.scenario.run.seed, device, request.round)
         if not (codec.error_feedback or request.survey or decoded):
             return {"gradient": codec.encode(gradient, request.bits, seed)}
         if codec.error_feedback:

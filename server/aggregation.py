@@ -6,8 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from joulefl.allocator.base import Problem
-from joulefl.core import rng
-from joulefl.core.codecs.dither import chunks
+from joulefl.core.codecs.dither import chunks, upload_seed
 from joulefl.core.deltas import unpack_buffers
 from joulefl.core.errors import PayloadError
 from joulefl.core.messages import DecodedReply, TrainReply, to_vector
@@ -46,10 +45,8 @@ def aggregate(
     guard.begin(sizes)
     optimizer, scales = problem.scenario.optimizer, {}
     shares, total = _shares(plan, optimizer.combine), _Sums(problem.codec.weights, len(buffers))
-    sent, steps = (
-        CHANGE if optimizer.sends_change(plan.most_steps) else GRADIENT,
-        np.asarray(plan.steps, float),
-    )
+    sent = CHANGE if optimizer.sends_change(plan.most_steps) else GRADIENT
+    steps = np.asarray(plan.steps, float)
     columns = plan.devices, plan.bits, steps, plan.samples, shares, shares * loss_weights[plan.devices]
     for device, bits, own_steps, samples, share, weight in zip(*(c.tolist() for c in columns), strict=True):
         if device in failures:
@@ -78,21 +75,16 @@ def aggregate(
         return uploads, None
     if optimizer.combine != "sum":
         total.gradient /= share
-    samples, mean_steps = (
-        int(plan.batch[uploads.delivered].sum()),
-        np.average(steps, weights=shares * uploads.delivered),
-    )
-    return uploads, Update(
-        total.gradient, total.moved(buffers), samples, float(mean_steps), total.loss / share
-    )
+    samples = int(plan.batch[uploads.delivered].sum())
+    mean_steps = float(np.average(steps, weights=shares * uploads.delivered))
+    return uploads, Update(total.gradient, total.moved(buffers), samples, mean_steps, total.loss / share)
 
 
 def _decoded(problem: Problem, reply: TrainReply, device: int, bits: float) -> Vector:
     if isinstance(reply, DecodedReply):
         return reply.estimate
-    return problem.codec.decode(
-        reply.gradient, bits, rng.key(problem.scenario.run.seed, "dither", device, reply.round)
-    )
+    seed = upload_seed(problem.scenario.run.seed, device, reply.round)
+    return problem.codec.decode(reply.gradient, bits, seed)
 
 
 class _Sums:

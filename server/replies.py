@@ -38,9 +38,8 @@ class Replies(Generic[Kind]):
     def downlink_bits(self, exchange: Exchange, network: Network) -> Floats:
         """Return what went down to each device, with any whole model. A modelled device never needs one."""
         resent = np.isin(exchange.plan.devices, self.resent) if self.resent and network.is_real else 0
-        return exchange.downlink_bits + resent * (
-            WHOLE * network.problem.codec.weights + network.problem.header_bits
-        )
+        whole_bits = WHOLE * network.problem.codec.weights + network.problem.header_bits
+        return exchange.downlink_bits + resent * whole_bits
 
     def collect(
         self,

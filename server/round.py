@@ -20,7 +20,7 @@ from joulefl.server.runs import itemize
 from joulefl.server.runs.record import OtherWork, Round
 from joulefl.server.runs.totals import Totals
 
-#: Room in a quote for what is not known beforehand, such as the size of a metric's state.
+#: Room in a quote for what is not known beforehand.
 _QUOTE_MARGIN = 1.02
 #: A line of the log lists at most so many devices' scores, and so many of the emptiest batteries.
 _MOST_LISTED = 100

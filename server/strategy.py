@@ -92,9 +92,8 @@ class JouleStrategy(Strategy):
             allocation.book(probe)
         allocation.plan(self.roster.connected(), evaluator.resting)  # 2. Observe the network, and decide.
         self._charge_joining()
-        self.training.prepare(
-            evaluator.estimator.samples_for_each(), evaluator.reserve()
-        )  # 3. Code the model.
+        validation_samples = evaluator.estimator.samples_for_each()
+        self.training.prepare(validation_samples, evaluator.reserve())  # 3. Code the model.
 
     def _close_round(self, grid: Grid, replies: Iterable[Message] | None = None) -> Round:
         uploads = self.training.step(grid, replies)  # 4. Send, decode, step and charge.

@@ -11,11 +11,17 @@ from hashlib import shake_128
 import numpy as np
 from numpy.typing import NDArray
 
+from joulefl.core import rng
 from joulefl.core.records import Vector
 
 #: Weights that are handled at once, so that the work stays in the processor's cache.
 CHUNK = 1 << 17
 UNIT = np.float32(2.0**-32)
+
+
+def upload_seed(run_seed: int, device: int, round_number: int) -> int:
+    """Return the seed with which a device encodes a round's gradient, and the server decodes it."""
+    return rng.key(run_seed, "dither", device, round_number)
 
 
 def chunks(length: int) -> Iterator[slice]:
